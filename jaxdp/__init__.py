@@ -1,0 +1,1 @@
+"""Dynamic programming for finite Markov decision processes, with true error bounds."""

@@ -1,0 +1,176 @@
+"""What all model forms share: pytree behaviour, batch axes and the discount."""
+
+import abc
+import math
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdp.models.arrays import Array, adopt, as_array, for_user, is_traced, private_copy
+from jaxdp.models.process import Process
+from jaxdp.models.validation import common_batch_shape, describe_member
+
+
+class MDP(abc.ABC):
+    """A finite MDP, or a batch of them: an immutable pytree whose leading axes are batch axes."""
+
+    _ARRAYS: ClassVar[tuple[str, ...]]
+    _STATIC: ClassVar[tuple[str, ...]]
+
+    _discount: Array
+    _complement: Array
+    #: False only if every discount is known to be below 1, which spares compiling for γ = 1.
+    maybe_undiscounted: bool
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys(cls, cls._with_keys, cls._unflatten, cls._flatten)
+
+    def _flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        fields = self.__dict__
+        return [fields[name] for name in self._ARRAYS], tuple(fields[name] for name in self._STATIC)
+
+    def _with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children, static = self._flatten()
+        keys = [jax.tree_util.GetAttrKey(name.lstrip("_")) for name in self._ARRAYS]
+        return list(zip(keys, children, strict=True)), static
+
+    @classmethod
+    def _unflatten(cls, static: tuple[Any, ...], children: Any) -> Self:
+        model = object.__new__(cls)
+        model.__dict__.update(zip(cls._ARRAYS + cls._STATIC, (*children, *static), strict=True))
+        return model
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"models are immutable; use .replace({name}=...)")
+
+    def _set(self, **fields: Any) -> None:
+        self.__dict__.update(fields)
+
+    def _with(self, **fields: Any) -> Self:
+        """A copy with other fields, unchecked."""
+        children, static = self._flatten()
+        model = self._unflatten(static, children)
+        model._set(**fields)
+        return model
+
+    @property
+    @abc.abstractmethod
+    def num_states(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def num_actions(self) -> int: ...
+
+    @abc.abstractmethod
+    def member_ranks(self) -> list[int]:
+        """For each pytree leaf, how many trailing axes belong to one member."""
+
+    @abc.abstractmethod
+    def process(self) -> Process:
+        """The algorithms' view of a model without batch axes."""
+
+    @abc.abstractmethod
+    def replace(self, **changes: Any) -> Self:
+        """A model with some constructor arguments changed. What is unchanged is shared."""
+
+    @abc.abstractmethod
+    def widened(self) -> Self:
+        """The same model, computing in float64. Call it with x64 enabled."""
+
+    @property
+    @abc.abstractmethod
+    def sweep_entries(self) -> int:
+        """How many transition entries one backup of one member reads."""
+
+    @property
+    def shares_dense_dynamics(self) -> bool:
+        """Whether backing up all members at once is one matrix product."""
+        return False
+
+    def fastest_form(self) -> "MDP":
+        """An equal concrete model in the storage that a CPU sweeps fastest."""
+        return self
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._discount.dtype
+
+    @property
+    def discount(self) -> Array:
+        """γ, with the shape of the batch."""
+        return for_user(self._discount)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self._discount.shape
+
+    def _set_discount(self, discount: Any, dtype: Any, batches: dict[str, tuple[int, ...]]) -> None:
+        """Store γ with the whole batch's shape, so that ``vmap`` can map over a model."""
+        discount = as_array("discount", discount)
+        shape = common_batch_shape({**batches, "discount": discount.shape})
+        if is_traced(discount):
+            discount = jnp.where((discount >= 0) & (discount <= 1), discount, jnp.nan)
+            exact = jnp.broadcast_to(discount, shape)
+            undiscounted = True
+        else:
+            discount = np.asarray(discount, np.float64)
+            for index in np.argwhere(~((discount >= 0) & (discount <= 1)))[:1]:
+                where = describe_member(tuple(index))
+                raise ValueError(f"discount{where} is {discount[*index]}; it must lie in [0, 1]")
+            exact = np.broadcast_to(discount, shape)
+            undiscounted = bool((discount == 1).any())
+        self._set(
+            _discount=adopt(private_copy(exact, dtype)),
+            _complement=adopt(private_copy(np.asarray(1.0, exact.dtype) - exact, dtype)),
+            maybe_undiscounted=undiscounted,
+        )
+
+    def exact_discount(self) -> Array:
+        """γ to the precision that the model holds it, without axes along which it is constant."""
+        if is_traced(self._discount):
+            return self._discount
+        discount = np.asarray(self._discount, np.float64)
+        if self.dtype == np.float32:
+            discount = np.where(discount > 0.5, 1 - np.asarray(self._complement, float), discount)
+        for axis in range(discount.ndim):
+            first = discount.take([0], axis)
+            if (discount == first).all():
+                discount = first
+        while discount.shape[:1] == (1,):
+            discount = discount[0]
+        return discount
+
+    def _widened_discount(self) -> dict[str, Array]:
+        complement = self._complement.astype(np.float64)
+        return {"_discount": 1 - complement, "_complement": complement}
+
+    def __getitem__(self, index: Any) -> Self:
+        """The members at ``index``, which addresses the batch axes as it would an array's."""
+        shape = self.batch_shape
+        if not shape:
+            raise IndexError("this model has no batch axes")
+        chosen = np.arange(math.prod(shape)).reshape(shape)[index]
+        coordinates = np.unravel_index(chosen, shape)
+
+        def members(leaf: Array, rank: int) -> Array:
+            own = leaf.shape[: leaf.ndim - rank]
+            if not own:
+                return leaf
+            at = zip(coordinates[-len(own) :], own, strict=True)
+            return adopt(as_array("field", leaf)[tuple(c % size for c, size in at)])
+
+        leaves, structure = jax.tree.flatten(self)
+        with jax.enable_x64(True):
+            return structure.unflatten(map(members, leaves, self.member_ranks()))
+
+    def __repr__(self) -> str:
+        if not hasattr(self._discount, "shape"):
+            return f"{type(self).__name__}(...)"
+        parts = [f"states={self.num_states}", f"actions={self.num_actions}"]
+        if self.batch_shape:
+            parts.append(f"batch={self.batch_shape}")
+        elif not is_traced(self._discount):
+            parts.append(f"discount={float(self.exact_discount()):.7g}")
+        return f"{type(self).__name__}({', '.join(parts)}, {self.dtype})"

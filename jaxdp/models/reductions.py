@@ -1,0 +1,69 @@
+"""Reductions and gathers in the forms that XLA fuses.
+
+XLA's CPU back end hands a plain ``sum`` or ``max`` to a library call, which first writes out
+its whole operand. It leaves a reduction with any other combiner fused with its producer.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdp.models.arrays import Array
+
+# Axes up to this long are unrolled, so that the compiler vectorises across states.
+SHORT_AXIS = 8
+
+
+def gather(array: Array, indices: Array) -> Array:
+    """``array[indices]`` for indices known to be in range."""
+    return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _fold(combine: Callable[[Array, Array], Array], identity: float, array: Array) -> Array:
+    if array.shape[-1] <= SHORT_AXIS:
+        return functools.reduce(combine, [array[..., k] for k in range(array.shape[-1])])
+    return lax.reduce(array, np.array(identity, array.dtype), combine, (array.ndim - 1,))
+
+
+def fused_sum(array: Array) -> Array:
+    """The sum over the last axis."""
+    return _fold(lambda a, b: a - (-b), 0, array)
+
+
+def fused_max(array: Array) -> Array:
+    """The maximum over the last axis; NaN wins."""
+    return _fold(lambda a, b: -lax.min(-a, -b), -np.inf, array)
+
+
+def fused_argmax(array: Array) -> tuple[Array, Array]:
+    """The maximum over the last axis and its first position; NaN wins.
+
+    ``jnp.argmax`` cannot be lowered for float64 inside a caller's float32 ``jit``.
+    """
+
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        second = (b[0] > a[0]) | ((b[0] == a[0]) & (b[1] < a[1]))
+        return lax.max(a[0], b[0]), lax.select(second, b[1], a[1])
+
+    axis = array.ndim - 1
+    positions = lax.broadcasted_iota(np.int32, array.shape, axis)
+    start = (np.array(-np.inf, array.dtype), np.int32(array.shape[-1] - 1))
+    return lax.reduce((array, positions), start, better, (axis,))
+
+
+def extremes(*arrays: Array) -> tuple[Array, ...]:
+    """The maximum of each of several vectors, in one pass; NaN wins."""
+    start = tuple(np.array(-np.inf, array.dtype) for array in arrays)
+    return lax.reduce(arrays, start, lambda a, b: tuple(map(lax.max, a, b)), (0,))
+
+
+def choose(array: Array, actions: Array) -> Array:
+    """``array[i, actions[i]]`` for each ``i``, keeping an action axis of length 1."""
+    if array.shape[1] == 1:
+        return array
+    states, num_actions, *rest = array.shape
+    rows = jnp.arange(states, dtype=np.int64 if states * num_actions >= 2**31 else np.int32)
+    return gather(array.reshape(-1, *rest), rows * num_actions + actions)[:, None]

@@ -1,0 +1,149 @@
+"""What makes a model valid, and the messages that say where one is not."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdp.models.arrays import Array, namespace
+
+MAX_STATES = np.iinfo(np.int32).max
+
+# What a row of probabilities is.
+COMPLETE, LEAKING, INVALID = np.int8(0), np.int8(1), np.int8(2)
+
+
+def describe_member(index: tuple[Any, ...]) -> str:
+    if not index:
+        return ""
+    return f" of batch member {int(index[0]) if len(index) == 1 else tuple(map(int, index))}"
+
+
+def describe_row(index: tuple[Any, ...]) -> str:
+    """Words for ``(*member, state, action)``."""
+    return f"{describe_member(index[:-2])} at state {index[-2]}, action {index[-1]}"
+
+
+def first(mask: Array) -> tuple[int, ...] | None:
+    """The index of the first true entry."""
+    if not mask.any():
+        return None
+    return tuple(map(int, np.unravel_index(int(mask.reshape(-1).argmax()), mask.shape)))
+
+
+def entry(array: Array, index: tuple[int, ...], trailing: int = 0) -> np.ndarray:
+    """``array[index]`` where the array's leading axes broadcast against the index."""
+    shape = array.shape[: array.ndim - trailing]
+    own = index[len(index) - len(shape) :]
+    return np.asarray(array[tuple(i % size for i, size in zip(own, shape, strict=True))])
+
+
+def common_batch_shape(batches: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    try:
+        shape = np.broadcast_shapes(*batches.values())
+    except ValueError:
+        listed = ", ".join(f"{name} {shape}" for name, shape in batches.items() if shape)
+        raise ValueError(f"the batch axes do not broadcast: {listed}") from None
+    if 0 in shape:
+        raise ValueError(f"the batch is empty: its shape is {shape}")
+    return shape
+
+
+def batch_axes(name: str, array: Array, axes: str, sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """The leading axes of a field whose trailing ones must be ``sizes``."""
+    if array.shape[-len(sizes) :] != sizes:
+        wanted = ", ".join(map(str, sizes))
+        raise ValueError(
+            f"{name} has shape {array.shape}, but must be [..., {axes}] = [..., {wanted}]"
+        )
+    return array.shape[: -len(sizes)]
+
+
+def as_mask(name: str, array: Array) -> Array:
+    """Booleans, also from 0 and 1; a list of state numbers is a common mistake."""
+    if array.dtype != bool and isinstance(array, np.ndarray) and not np.isin(array, (0, 1)).all():
+        raise ValueError(f"{name} must be a mask of booleans, not a list of numbers")
+    return array
+
+
+def check_fits(what: str, size: int) -> None:
+    """Refuse to build ``size`` bytes that this machine could not hold."""
+    if not hasattr(os, "sysconf"):
+        return
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if size > memory // 2:
+        raise ValueError(
+            f"{what} would take {size / 1e9:,.1f} GB, and building it needs twice that; "
+            f"this machine has {memory / 1e9:,.1f} GB"
+        )
+
+
+def classify_rows(mass: Array, sound: Array, terms: Array, episodic: bool, source: Any) -> Array:
+    """COMPLETE, LEAKING or INVALID, from each row's sum and whether its entries are sound.
+
+    Rows that were once float32 are forgiven that rounding in any dtype, except that an episodic
+    shortfall is believed as soon as it exceeds the rounding of the dtype ``source``.
+    """
+    xp = namespace(mass, sound, terms)
+    epsilon = float(jnp.finfo(source).eps) if jnp.issubdtype(source, jnp.floating) else 0.0
+    roundings = 1 + terms**0.5
+    slack = roundings * max(epsilon, 2 * float(np.finfo(np.float32).eps))
+    short = mass < 1 - (roundings * epsilon if episodic else slack)
+    kind = xp.where(short, LEAKING if episodic else INVALID, COMPLETE)
+    return xp.where(sound & (mass <= 1 + slack), kind, INVALID).astype(np.int8)
+
+
+def explain_row(
+    name: str, where: str, probabilities: np.ndarray, successors: np.ndarray, num_states: int
+) -> ValueError:
+    """Why a row is INVALID."""
+    for k in np.flatnonzero(~(np.isfinite(probabilities) & (probabilities >= 0)))[:1]:
+        return ValueError(
+            f"{name}{where} gives successor {successors[k]} the probability {probabilities[k]}; "
+            "probabilities must be finite and not negative"
+        )
+    known = (successors >= 0) & (successors < num_states) & (successors == np.floor(successors))
+    for k in np.flatnonzero((probabilities > 0) & ~known)[:1]:
+        return ValueError(
+            f"successors{where} lists {successors[k]} with probability {probabilities[k]}; "
+            f"states are the integers from 0 to {num_states - 1}"
+        )
+    mass = probabilities.sum(dtype=np.float64)
+    hint = (
+        "; pass episodic=True if the remainder ends the episode, "
+        "or mark the state terminal or the action infeasible"
+    )
+    return ValueError(f"{name}{where} sums to {mass:.9g}, not 1{hint if mass < 1 else ''}")
+
+
+def check_usable(
+    rewards: Array,
+    kinds: Array | None,
+    terminal: Array | None,
+    feasible: Array | None,
+    row_error: Callable[[tuple[int, ...]], ValueError],
+    place: Callable[[tuple[int, ...]], tuple[int, ...]] = lambda index: index,
+) -> None:
+    """Raise for the first fault in a row that is in use; ``rewards`` is ``[..., S, A]``."""
+    xp = namespace(rewards, kinds, terminal, feasible)
+    if kinds is None and feasible is None and xp.isfinite(rewards).all():
+        return
+    allowed = rewards != -np.inf
+    if feasible is not None:
+        allowed = allowed & feasible
+    live = True if terminal is None else ~terminal[..., None]
+    if kinds is not None and (index := first(allowed & live & (kinds == INVALID))):
+        raise row_error(index)
+    if index := first(allowed & live & ~xp.isfinite(rewards)):
+        raise ValueError(
+            f"rewards{describe_row(place(index))} is {entry(rewards, index)}; "
+            "rewards must be finite, or -inf to forbid the action"
+        )
+    if index := first(live & ~allowed.any(-1, keepdims=True)):
+        *member, state, _ = place(index)
+        raise ValueError(
+            f"state {state}{describe_member(tuple(member))} is not terminal but has no feasible "
+            "action; allow one or mark the state terminal"
+        )
