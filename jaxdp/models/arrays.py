@@ -50,6 +50,10 @@ def float_dtype(*fields: Any) -> np.dtype:
     Lists and integers have no say. A traced float32 field settles the matter while JAX's x64
     flag is off, because the caller's transformation could not carry float64.
     """
+    fields = tuple(
+        jnp.asarray(x) if isinstance(x, list | tuple) and tracing() and is_traced(x) else x
+        for x in fields
+    )
     floats = [x for x in fields if hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)]
     narrow = [x for x in floats if x.dtype.itemsize <= 4]
     if floats and len(narrow) == len(floats):
@@ -59,12 +63,20 @@ def float_dtype(*fields: Any) -> np.dtype:
     return np.dtype(np.float64)
 
 
+def on_host(array: Array) -> Array:
+    """A NumPy view of a JAX array wherever that costs no transfer; anything else as it is."""
+    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
+        devices = array.devices()
+        if devices == {jax.local_devices(backend="cpu")[0]}:
+            return np.asarray(array)
+    return array
+
+
 def as_array(name: str, value: Any) -> Array:
     """A numeric array, as a NumPy view wherever that costs no transfer."""
     if isinstance(value, jax.Array):
-        if is_traced(value) or len(value.devices()) > 1:
-            return value
-        if value.device != jax.local_devices(backend="cpu")[0]:
+        value = on_host(value)
+        if isinstance(value, jax.Array):
             return value
     elif isinstance(value, list | tuple) and is_traced(value):
         return jnp.asarray(value)

@@ -8,8 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.models.arrays import Array, adopt, as_array, for_user, is_traced, private_copy
-from jaxdp.models.process import Process
+from jaxdp.models.arrays import (
+    Array,
+    adopt,
+    as_array,
+    float_dtype,
+    for_user,
+    is_traced,
+    private_copy,
+)
+from jaxdp.models.labels import Labels
+from jaxdp.models.process import Block, Constants, Process
+from jaxdp.models.reductions import fused_max
 from jaxdp.models.validation import common_batch_shape, describe_member
 
 
@@ -23,6 +33,8 @@ class MDP(abc.ABC):
     _complement: Array
     #: False only if every discount is known to be below 1, which spares compiling for γ = 1.
     maybe_undiscounted: bool
+    #: Names of the states and actions. Outside the pytree, so that new names never recompile.
+    labels: Labels | None = None
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._with_keys, cls._unflatten, cls._flatten)
@@ -52,8 +64,14 @@ class MDP(abc.ABC):
         """A copy with other fields, unchecked."""
         children, static = self._flatten()
         model = self._unflatten(static, children)
-        model._set(**fields)
+        model._set(**{"labels": self.labels, **fields})
         return model
+
+    def with_labels(self, labels: Labels | None) -> Self:
+        """The same model, whose solutions carry these names."""
+        if labels is not None:
+            labels.check_sizes(self.num_states, self.num_actions)
+        return self._with(labels=labels)
 
     @property
     @abc.abstractmethod
@@ -89,6 +107,14 @@ class MDP(abc.ABC):
         """Whether backing up all members at once is one matrix product."""
         return False
 
+    def outcome_rewards(self, states: Array, actions: Array, outcomes: Array) -> Array | None:
+        """``[n], [n], [n] -> [n]``: what each outcome pays; None if a row's outcomes pay alike.
+
+        For a model without batch axes. ``outcomes`` index the last axis of the rows that
+        ``process().block(states)`` holds.
+        """
+        return None
+
     def fastest_form(self) -> "MDP":
         """An equal concrete model in the storage that a CPU sweeps fastest."""
         return self
@@ -105,6 +131,23 @@ class MDP(abc.ABC):
     @property
     def batch_shape(self) -> tuple[int, ...]:
         return self._discount.shape
+
+    def _check_names(self, changes: dict[str, Any], names: tuple[str, ...]) -> None:
+        for name in changes.keys() - set(names):
+            raise TypeError(f"replace got the argument {name!r}; it takes {', '.join(names)}")
+
+    @staticmethod
+    def _dtype_for(fields: list[Any], discount: Any) -> np.dtype:
+        """A discount has a say only if its derivative could not otherwise be carried."""
+        binding = is_traced(discount) and not jax.config.jax_enable_x64
+        return float_dtype(*fields, *[discount][:binding])
+
+    def _constants(self, terms: Array, block: Block, cancelled: Array | None) -> Constants:
+        """``cancelled[S, A]`` is what `average_rewards` reported for the block's rewards."""
+        cancellation = jnp.zeros((), self.dtype)
+        if cancelled is not None:
+            cancellation = fused_max(cancellation_in_use(block, cancelled))
+        return Constants(self._discount, self._complement, terms, cancellation)
 
     def _set_discount(self, discount: Any, dtype: Any, batches: dict[str, tuple[int, ...]]) -> None:
         """Store γ with the whole batch's shape, so that ``vmap`` can map over a model."""
@@ -142,9 +185,21 @@ class MDP(abc.ABC):
             discount = discount[0]
         return discount
 
+    def _own_discount(self, batches: dict[str, tuple[int, ...]]) -> Array:
+        """`exact_discount`, but with the batch axes that no other field has."""
+        discount = self.exact_discount()
+        others = np.broadcast_shapes(discount.shape, *batches.values())
+        if others == self.batch_shape:
+            return discount
+        return np.broadcast_to(discount, self.batch_shape)
+
     def _widened_discount(self) -> dict[str, Array]:
-        complement = self._complement.astype(np.float64)
-        return {"_discount": 1 - complement, "_complement": complement}
+        discount, complement = (x.astype(np.float64) for x in (self._discount, self._complement))
+        large = discount > 0.5
+        return {
+            "_discount": jnp.where(large, 1 - complement, discount),
+            "_complement": jnp.where(large, complement, 1 - discount),
+        }
 
     def __getitem__(self, index: Any) -> Self:
         """The members at ``index``, which addresses the batch axes as it would an array's."""
@@ -163,7 +218,8 @@ class MDP(abc.ABC):
 
         leaves, structure = jax.tree.flatten(self)
         with jax.enable_x64(True):
-            return structure.unflatten(map(members, leaves, self.member_ranks()))
+            model = structure.unflatten(map(members, leaves, self.member_ranks()))
+        return model._with(labels=self.labels)
 
     def __repr__(self) -> str:
         if not hasattr(self._discount, "shape"):
@@ -174,3 +230,9 @@ class MDP(abc.ABC):
         elif not is_traced(self._discount):
             parts.append(f"discount={float(self.exact_discount()):.7g}")
         return f"{type(self).__name__}({', '.join(parts)}, {self.dtype})"
+
+
+def cancellation_in_use(block: Block, cancelled: Array) -> Array:
+    """``[n, A] -> [n]``: the most that cancelled in the reward of an action that can be taken."""
+    largest = fused_max(jnp.where(jnp.isfinite(block.rewards), cancelled, 0))
+    return largest if block.terminal is None else jnp.where(block.terminal, 0, largest)

@@ -68,6 +68,12 @@ def as_mask(name: str, array: Array) -> Array:
     return array
 
 
+def check_num_states(num_states: int) -> int:
+    if num_states > MAX_STATES:
+        raise ValueError(f"{num_states:,} states cannot be indexed; the limit is 2**31 - 1")
+    return num_states
+
+
 def check_fits(what: str, size: int) -> None:
     """Refuse to build ``size`` bytes that this machine could not hold."""
     if not hasattr(os, "sysconf"):
@@ -130,7 +136,7 @@ def check_usable(
     xp = namespace(rewards, kinds, terminal, feasible)
     if kinds is None and feasible is None and xp.isfinite(rewards).all():
         return
-    allowed = rewards != -np.inf
+    allowed = xp.not_equal(rewards, -np.inf)
     if feasible is not None:
         allowed = allowed & feasible
     live = True if terminal is None else ~terminal[..., None]

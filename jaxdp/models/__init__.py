@@ -1,0 +1,8 @@
+"""The forms in which an MDP can be given, and the one view that algorithms have of them."""
+
+from jaxdp.models.base import MDP
+from jaxdp.models.dense import DenseMDP
+from jaxdp.models.grid import StateGrid
+from jaxdp.models.sparse import SparseMDP
+
+__all__ = ["MDP", "DenseMDP", "SparseMDP", "StateGrid"]

@@ -1,0 +1,127 @@
+"""Rows of probabilities and of successors, checked and copied in one pass."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdp.models.arrays import Array, chunks, empty, in_parallel
+from jaxdp.models.validation import COMPLETE, INVALID, classify_rows
+
+
+class Normalised(NamedTuple):
+    probabilities: Array  # [..., S, A, K]: complete rows sum to 1, invalid ones are zero
+    kinds: Array | None  # [..., S, A], or None if all are known to be complete and must be so
+    terms: Array  # [...]: the most non-zero entries in a row
+
+
+def normalise(rows: Array, dtype: Any, episodic: bool) -> Normalised:
+    """A private copy of ``rows[..., S, A, K]``, with what each row is."""
+    if isinstance(rows, jax.Array):
+        probabilities, kinds = normalise_in_jax(rows, dtype, episodic)
+        return Normalised(probabilities, kinds, np.int32(rows.shape[-1]))
+
+    width = rows.shape[-1]
+    copy = empty(rows.shape, dtype)
+    target = copy.reshape(-1, width)
+    if rows.flags.c_contiguous or rows.dtype.itemsize > copy.itemsize:
+        source = rows.reshape(-1, width)
+    else:
+        copy[...] = rows
+        source = target
+    kinds = empty(target.shape[:1], np.int8)
+    terms = np.empty(len(target), np.min_scalar_type(width))
+
+    def work(part: slice) -> None:
+        with np.errstate(all="ignore"):
+            block = target[part]
+            block[...] = source[part]
+            exact = source[part] if source.dtype.itemsize > block.itemsize else block
+            lowest = exact.min()
+            terms[part] = count = width if lowest > 0 else row_sums(exact > 0, terms.dtype)
+            mass = row_sums(exact)
+            if lowest >= 0 and exact is block and not _off(mass, block).any():
+                kinds[part] = COMPLETE
+                return
+            sound = np.True_ if lowest >= 0 else (exact >= 0).all(-1)
+            kinds[part] = kind = classify_rows(mass, sound, count * 1.0, episodic, rows.dtype)
+            block[kind == INVALID] = 0
+            _rescale(block, mass, kind == COMPLETE)
+
+    in_parallel(work, chunks(len(target), width))
+    most = terms.reshape(*rows.shape[:-3], -1).max(-1).astype(np.int32)
+    needed = episodic or kinds.any()
+    return Normalised(copy, kinds.reshape(rows.shape[:-1]) if needed else None, most)
+
+
+def row_sums(block: np.ndarray, dtype: Any = np.float64) -> np.ndarray:
+    if block.dtype == bool:
+        block = block.view(np.uint8)
+    # ``sum`` adds pairwise, which long rows need, but is slow to start on each short one.
+    if block.shape[-1] > 128:
+        return block.sum(-1, dtype=dtype)
+    return np.einsum("ij->i", block, dtype=dtype, casting="unsafe")
+
+
+def _off(mass: np.ndarray, block: np.ndarray) -> np.ndarray:
+    """Whether dividing by the mass would do more than round the row in another way."""
+    roundings = min(block.shape[-1] - 1, 2 if block.dtype == np.float64 else 1)
+    return ~(abs(mass - 1) <= roundings * float(np.finfo(block.dtype).eps))
+
+
+def _rescale(block: np.ndarray, mass: np.ndarray, complete: np.ndarray) -> None:
+    """Stop only at a fixed point, so that rebuilding a model from its arrays changes no bit."""
+    for _ in range(4):
+        off = np.flatnonzero(complete & _off(mass, block))
+        if not off.size:
+            return
+        block[off] = scaled = block[off] / mass[off, None]
+        mass[off] = row_sums(scaled.astype(block.dtype, copy=False))
+
+
+def normalise_in_jax(
+    rows: Array, dtype: Any, episodic: bool, sound: Array = True
+) -> tuple[Array, Array]:
+    """The probabilities and kinds of `normalise`, for traced or sharded ``rows[..., K]``."""
+    source, rows = rows.dtype, rows.astype(dtype)
+    fixed = jax.lax.stop_gradient(rows)
+    mass = fixed.sum(-1)
+    terms = (fixed > 0).sum(-1, dtype=dtype)
+    kinds = classify_rows(mass, (fixed >= 0).all(-1) & sound, terms, episodic, source)
+    usable = jnp.where((kinds == INVALID)[..., None], 0, rows)
+    return usable / jnp.where(kinds == COMPLETE, mass, 1)[..., None], kinds
+
+
+def is_state(numbers: Array, num_states: int) -> Array:
+    known = (numbers >= 0) & (numbers <= _last_state(numbers.dtype, num_states))
+    return known if numbers.dtype.kind in "iub" else known & (numbers % 1 == 0)
+
+
+def _last_state(dtype: np.dtype, num_states: int) -> int:
+    """JAX wraps a constant round to a narrow integer type before it compares."""
+    return min(num_states - 1, np.iinfo(dtype).max) if dtype.kind in "iu" else num_states - 1
+
+
+def clamp_successors(successors: Array, num_states: int) -> tuple[Array, Array | None]:
+    """A private int32 copy in which all that is no state became 0, and a mask of those places."""
+    if isinstance(successors, jax.Array):
+        known = is_state(successors, num_states)
+        return jnp.where(known, successors, 0).astype(np.int32), ~known
+
+    copy = empty(successors.shape, np.int32)
+    source, target = successors.reshape(-1), copy.reshape(-1)
+    unknown = np.zeros(source.shape, bool)  # takes no memory until it is written
+
+    def work(part: slice) -> bool:
+        block = source[part]
+        if block.dtype.kind in "iub" and block.min() >= 0 and block.max() < num_states:
+            target[part] = block
+            return False
+        with np.errstate(invalid="ignore"):
+            known = is_state(block, num_states)
+        target[part], unknown[part] = np.where(known, block, 0), ~known
+        return not known.all()
+
+    found = any(in_parallel(work, chunks(source.size)))
+    return copy, unknown.reshape(copy.shape) if found else None
