@@ -2,7 +2,9 @@
 
 from jaxdp.models.base import MDP
 from jaxdp.models.dense import DenseMDP
+from jaxdp.models.function import FunctionMDP
 from jaxdp.models.grid import StateGrid
 from jaxdp.models.sparse import SparseMDP
+from jaxdp.models.stacking import stack
 
-__all__ = ["MDP", "DenseMDP", "SparseMDP", "StateGrid"]
+__all__ = ["MDP", "DenseMDP", "FunctionMDP", "SparseMDP", "StateGrid", "stack"]

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,13 @@ from jaxdp.models.arrays import (
     private_copy,
 )
 from jaxdp.models.labels import Labels
-from jaxdp.models.process import Block, Constants, Process
+from jaxdp.models.process import Process
 from jaxdp.models.reductions import fused_max
 from jaxdp.models.validation import common_batch_shape, describe_member
+
+if TYPE_CHECKING:
+    from jaxdp.models.dense import DenseMDP
+    from jaxdp.models.sparse import SparseMDP
 
 
 class MDP(abc.ABC):
@@ -94,8 +98,31 @@ class MDP(abc.ABC):
         """A model with some constructor arguments changed. What is unchanged is shared."""
 
     @abc.abstractmethod
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments from which the constructor builds an equal model."""
+
+    @abc.abstractmethod
+    def to_dense(self) -> "DenseMDP": ...
+
+    @abc.abstractmethod
+    def to_sparse(self) -> "SparseMDP": ...
+
     def widened(self) -> Self:
         """The same model, computing in float64. Call it with x64 enabled."""
+        if self.dtype == np.float64:
+            return self
+        wide = jax.tree.map(lambda x: x.astype(np.float64) if x.dtype == np.float32 else x, self)
+        large = wide._discount > 0.5
+        wide._set(
+            _discount=jnp.where(large, 1 - wide._complement, wide._discount),
+            _complement=jnp.where(large, wide._complement, 1 - wide._discount),
+            labels=self.labels,
+        )
+        wide._renormalise()
+        return wide
+
+    def _renormalise(self) -> None:  # noqa: B027
+        """Make stored rows that summed to 1 in float32 do so in float64."""
 
     @property
     @abc.abstractmethod
@@ -142,13 +169,6 @@ class MDP(abc.ABC):
         binding = is_traced(discount) and not jax.config.jax_enable_x64
         return float_dtype(*fields, *[discount][:binding])
 
-    def _constants(self, terms: Array, block: Block, cancelled: Array | None) -> Constants:
-        """``cancelled[S, A]`` is what `average_rewards` reported for the block's rewards."""
-        cancellation = jnp.zeros((), self.dtype)
-        if cancelled is not None:
-            cancellation = fused_max(cancellation_in_use(block, cancelled))
-        return Constants(self._discount, self._complement, terms, cancellation)
-
     def _set_discount(self, discount: Any, dtype: Any, batches: dict[str, tuple[int, ...]]) -> None:
         """Store γ with the whole batch's shape, so that ``vmap`` can map over a model."""
         discount = as_array("discount", discount)
@@ -193,14 +213,6 @@ class MDP(abc.ABC):
             return discount
         return np.broadcast_to(discount, self.batch_shape)
 
-    def _widened_discount(self) -> dict[str, Array]:
-        discount, complement = (x.astype(np.float64) for x in (self._discount, self._complement))
-        large = discount > 0.5
-        return {
-            "_discount": jnp.where(large, 1 - complement, discount),
-            "_complement": jnp.where(large, complement, 1 - discount),
-        }
-
     def __getitem__(self, index: Any) -> Self:
         """The members at ``index``, which addresses the batch axes as it would an array's."""
         shape = self.batch_shape
@@ -232,7 +244,7 @@ class MDP(abc.ABC):
         return f"{type(self).__name__}({', '.join(parts)}, {self.dtype})"
 
 
-def cancellation_in_use(block: Block, cancelled: Array) -> Array:
+def cancellation_in_use(rewards: Array, terminal: Array | None, cancelled: Array) -> Array:
     """``[n, A] -> [n]``: the most that cancelled in the reward of an action that can be taken."""
-    largest = fused_max(jnp.where(jnp.isfinite(block.rewards), cancelled, 0))
-    return largest if block.terminal is None else jnp.where(block.terminal, 0, largest)
+    largest = fused_max(jnp.where(jnp.isfinite(rewards), cancelled, 0))
+    return largest if terminal is None else jnp.where(terminal, 0, largest)

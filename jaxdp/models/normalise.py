@@ -1,5 +1,6 @@
 """Rows of probabilities and of successors, checked and copied in one pass."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.models.arrays import Array, chunks, empty, in_parallel
+from jaxdp.models.reductions import fused_sum
 from jaxdp.models.validation import COMPLETE, INVALID, classify_rows
 
 
@@ -19,7 +21,7 @@ class Normalised(NamedTuple):
 def normalise(rows: Array, dtype: Any, episodic: bool) -> Normalised:
     """A private copy of ``rows[..., S, A, K]``, with what each row is."""
     if isinstance(rows, jax.Array):
-        probabilities, kinds = normalise_in_jax(rows, dtype, episodic)
+        probabilities, kinds = _normalise_on_device(rows, dtype, episodic, rows.dtype)
         return Normalised(probabilities, kinds, np.int32(rows.shape[-1]))
 
     width = rows.shape[-1]
@@ -80,17 +82,19 @@ def _rescale(block: np.ndarray, mass: np.ndarray, complete: np.ndarray) -> None:
         mass[off] = row_sums(scaled.astype(block.dtype, copy=False))
 
 
-def normalise_in_jax(
-    rows: Array, dtype: Any, episodic: bool, sound: Array = True
-) -> tuple[Array, Array]:
-    """The probabilities and kinds of `normalise`, for traced or sharded ``rows[..., K]``."""
-    source, rows = rows.dtype, rows.astype(dtype)
+def normalise_in_jax(rows: Array, dtype: Any, episodic: bool, source: Any) -> tuple[Array, Array]:
+    """The probabilities and kinds of `normalise`, for ``rows[..., K]`` once of type ``source``."""
+    rows = rows.astype(dtype)
     fixed = jax.lax.stop_gradient(rows)
-    mass = fixed.sum(-1)
-    terms = (fixed > 0).sum(-1, dtype=dtype)
-    kinds = classify_rows(mass, (fixed >= 0).all(-1) & sound, terms, episodic, source)
+    # A long row must be added pairwise, or its rounding would exceed what is forgiven.
+    total = fused_sum if rows.shape[-1] <= 32 else functools.partial(jnp.sum, axis=-1)
+    mass = total(jnp.where(fixed >= 0, fixed, jnp.nan))
+    kinds = classify_rows(mass, True, total((fixed > 0).astype(dtype)), episodic, source)
     usable = jnp.where((kinds == INVALID)[..., None], 0, rows)
     return usable / jnp.where(kinds == COMPLETE, mass, 1)[..., None], kinds
+
+
+_normalise_on_device = jax.jit(normalise_in_jax, static_argnums=(1, 2, 3))
 
 
 def is_state(numbers: Array, num_states: int) -> Array:

@@ -21,9 +21,10 @@ from jaxdp.models.arrays import (
     private_copy,
     tracing,
 )
-from jaxdp.models.base import MDP
+from jaxdp.models.base import MDP, cancellation_in_use
 from jaxdp.models.process import (
     Block,
+    Constants,
     Process,
     TableProcess,
     average_rewards,
@@ -131,7 +132,6 @@ class TableMDP(MDP):
         ]
 
     def arguments(self) -> dict[str, Any]:
-        """The keyword arguments from which the constructor builds an equal model."""
         return {
             **self._dynamics(),
             "rewards": self.rewards,
@@ -270,23 +270,18 @@ class TableMDP(MDP):
             rewards = masked_rewards(rewards, self._feasible, self._terminal)
             leaks = kinds == LEAKING if self.episodic else None
             block = Block(self._rows(), rewards, leaks, self._terminal)
-            return TableProcess(self._constants(self._terms, block, cancelled), block)
+            cancellation = jnp.zeros((), self.dtype)
+            if cancelled is not None:
+                cancellation = cancellation_in_use(rewards, self._terminal, cancelled).max()
+            constants = Constants(self._discount, self._complement, self._terms, cancellation)
+            return TableProcess(constants, block)
 
     def outcome_rewards(self, states: Array, actions: Array, outcomes: Array) -> Array | None:
         if self.reward_per != "transition":
             return None
         return self._rewards[states, actions, outcomes]
 
-    def widened(self) -> Self:
-        if self.dtype == np.float64:
-            return self
-        wide = jax.tree.map(lambda x: x.astype(np.float64) if x.dtype == np.float32 else x, self)
-        wide._set(**self._widened_discount(), labels=self.labels)
-        wide._renormalise()
-        return wide
-
     def _renormalise(self) -> None:
-        """Make rows that summed to 1 in float32 do so in float64."""
         divisor = self._divisor(self._probabilities.sum(-1))
         self._set(_probabilities=self._probabilities / divisor[..., None])
 

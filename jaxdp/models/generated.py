@@ -1,0 +1,136 @@
+"""The process of a model whose rows are computed, a block of states at a time."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import register_dataclass
+
+from jaxdp.models.arrays import Array
+from jaxdp.models.process import Block, Constants, Process, TableProcess
+from jaxdp.models.reductions import choose, gather
+from jaxdp.models.rows import SparseRows
+from jaxdp.models.rule import Rule
+
+T = TypeVar("T")
+
+# Enough work to share among threads, yet few enough temporaries if `step` does not fuse.
+BLOCK_ENTRIES = 1 << 21
+# What one stored table may take. Reading a table beats a cheap `step` only while it is in cache.
+_CACHE_BYTES = 1 << 24
+_TABLE_BYTES = 1 << 28
+
+
+def block_starts(num_states: int, entries_each: int) -> tuple[Array, int]:
+    """The first state of each block, and the blocks' common size."""
+    count = -(-num_states // max(1, BLOCK_ENTRIES // entries_each))
+    size = -(-num_states // count)
+    return jnp.arange(-(-num_states // size), dtype=jnp.int32) * size, size
+
+
+def block_states(start: Array, size: int, num_states: int) -> Array:
+    """The last block repeats the last state until it is full."""
+    return start + jnp.minimum(jnp.arange(size, dtype=jnp.int32), num_states - 1 - start)
+
+
+def map_states(function: Callable[[Array], T], num_states: int, entries_each: int) -> T:
+    """``function(arange(num_states))``, with only one block's temporaries alive at a time."""
+    starts, size = block_starts(num_states, entries_each)
+    if size == num_states:
+        return function(jnp.arange(size, dtype=jnp.int32))
+    # Without the checkpoint, a gradient would store every block.
+    one = jax.checkpoint(lambda start: function(block_states(start, size, num_states)))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:num_states], lax.map(one, starts))
+
+
+@register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GeneratedProcess(Process):
+    constants: Constants
+    params: Any
+    ends: Array | None  # [S]
+    payoffs: tuple[Array, Array | None] | None  # `Block.rewards` and `Block.leaks`, if stored
+    policy: Array | None  # actions [S] or weights [S, A], if this is a Markov chain
+    rule: Rule = dataclasses.field(metadata={"static": True})
+
+    @property
+    def num_states(self) -> int:
+        return self.rule.num_states
+
+    @property
+    def num_actions(self) -> int:
+        return self.rule.num_actions if self.policy is None else 1
+
+    @property
+    def terminal(self) -> Array | None:
+        return self.ends
+
+    @property
+    def _follows_actions(self) -> bool:
+        return self.policy is not None and self.policy.ndim == 1
+
+    def block(self, states: Array) -> Block:
+        return self._block(states, merge=False)
+
+    def _block(self, states: Array, merge: bool) -> Block:
+        policy, ends, payoffs = _rows_of((self.policy, self.ends, self.payoffs), states)
+        actions = policy[:, None] if self._follows_actions else None
+        rows = self.rule.rows(self.params, states, actions, self.dtype, merge)
+        if payoffs is None:
+            payoffs = self.rule.payoffs(self.params, states, actions, self.dtype)[:2]
+        block = Block(rows, *payoffs, ends)
+        return block if policy is None or self._follows_actions else block.under(policy)
+
+    def map_blocks(self, function: Callable[..., T], *per_state: Any) -> T:
+        def one(states: Array) -> T:
+            return function(self._block(states, merge=True), *_rows_of(per_state, states))
+
+        actions = 1 if self._follows_actions else self.rule.num_actions
+        return map_states(one, self.num_states, actions * self.rule.width)
+
+    def _restrict(self, policy: Array, constants: Constants) -> Process:
+        if self.policy is not None:
+            return self
+        chain = dataclasses.replace(self, constants=constants, policy=policy)
+        if policy.ndim == 2:
+            return chain
+        chain = dataclasses.replace(
+            chain, payoffs=jax.tree.map(lambda x: choose(x, policy), self.payoffs)
+        )
+        if _table_bytes(self.num_states, self.rule.distinct, self.dtype) > _TABLE_BYTES:
+            return chain
+        return TableProcess(constants, chain.map_blocks(lambda block: block))
+
+
+def _rows_of(arrays: T, states: Array) -> Any:
+    return jax.tree.map(lambda array: gather(jnp.asarray(array), states), arrays)
+
+
+def _table_bytes(rows: int, width: int, dtype: Any) -> int:
+    return rows * (width * (4 + dtype.itemsize) + dtype.itemsize)
+
+
+def generate(rule: Rule, params: Any, discount: Array, complement: Array) -> Process:
+    """One member's process, which stores as much as fits and pays."""
+    dtype, pairs = discount.dtype, rule.num_states * rule.num_actions
+    tabulate = _table_bytes(pairs, rule.width, dtype) <= (
+        _TABLE_BYTES if rule.costly else _CACHE_BYTES
+    )
+    store_payoffs = _table_bytes(pairs, 0, dtype) <= _TABLE_BYTES
+
+    def stored(states: Array) -> tuple[Array | None, SparseRows | None, Any, Array | None]:
+        *payoffs, cancelled = rule.payoffs(params, states, None, dtype)
+        rows = rule.rows(params, states, None, dtype, merge=False) if tabulate else None
+        return rule.ends(params, states), rows, tuple(payoffs) if store_payoffs else None, cancelled
+
+    ends, rows, payoffs, cancelled = map_states(
+        stored, rule.num_states, rule.num_actions * rule.width
+    )
+    cancellation = jnp.zeros((), dtype) if cancelled is None else cancelled.max()
+    constants = Constants(discount, complement, jnp.int32(rule.width), cancellation)
+    if rows is not None:
+        return TableProcess(constants, Block(rows, *payoffs, ends))
+    return GeneratedProcess(constants, params, ends, payoffs, None, rule)

@@ -1,0 +1,183 @@
+"""A user's functions of one state and action, evaluated for many."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from jaxdp.models.arrays import Array
+from jaxdp.models.base import cancellation_in_use
+from jaxdp.models.normalise import is_state, normalise_in_jax
+from jaxdp.models.process import average_rewards, masked_rewards
+from jaxdp.models.reductions import SHORT_AXIS, fused_max, fused_sum
+from jaxdp.models.rows import SparseRows
+from jaxdp.models.validation import INVALID, LEAKING
+
+T = TypeVar("T")
+
+# How the names begin of the operations that cost more than reading their result from memory.
+_COSTLY = re.compile(
+    "exp|log|pow|sin|cos|tan|erf|.*gamma|.*beta|cum|sort|top_k|scan|while|dot|conv_|scatter|random"
+)
+
+
+class Outcomes(NamedTuple):
+    successors: Array  # [K]
+    probabilities: Array  # [K]
+    rewards: Array  # [] or [K]
+    feasible: Array | None  # []
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """All of a function model that is not an array. Equal rules share compiled programs."""
+
+    step: Callable[..., Any]
+    terminal: Callable[..., Any] | None
+    feasible: Callable[..., Any] | None
+    num_states: int
+    num_actions: int
+    episodic: bool
+    #: The narrowest type that the probabilities went through.
+    source: np.dtype
+    #: K.
+    width: int = 0
+    #: In every row, the outcomes from this one on, counted from 1, have the same successor.
+    #: Stock runs out and queues fill up, so that can be far fewer than K.
+    distinct: int = 0
+    pays_by_outcome: bool = False
+    costly: bool = False
+
+    def inspected(self, params: Any) -> "Rule":
+        """This rule with what tracing tells of it, given the types of one member's ``params``."""
+        index = jax.ShapeDtypeStruct((), np.int32)
+        program, found = jax.make_jaxpr(self.outcomes, return_shape=True)(index, index, params)
+        if self.terminal is not None:
+            jax.eval_shape(self.ends, params, jax.ShapeDtypeStruct((1,), np.int32))
+        (width,), given = found.successors.shape, found.probabilities.dtype
+        narrower = jnp.issubdtype(given, jnp.floating) and given.itemsize < self.source.itemsize
+        return dataclasses.replace(
+            self,
+            source=given if narrower else self.source,
+            width=width,
+            distinct=width,
+            pays_by_outcome=found.rewards.ndim == 1,
+            costly=_is_costly(program.jaxpr),
+        )
+
+    def may_merge(self, params: Any) -> bool:
+        """Whether ``distinct`` is worth finding, and would hold for all values of ``params``."""
+        if self.width <= SHORT_AXIS:
+            return False
+        if not jax.tree.leaves(params):
+            return True
+        index = jax.ShapeDtypeStruct((), np.int32)
+        two = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), params)
+        same_for_both = jax.vmap(lambda *at: self.outcomes(*at).successors, (None, None, 0), None)
+        try:
+            jax.eval_shape(same_for_both, index, index, two)
+        except ValueError:
+            return False
+        return True
+
+    def outcomes(self, state: Array, action: Array, params: Any) -> Outcomes:
+        """What the functions return for one pair, with its shapes checked."""
+        returned = self.step(state, action, params)
+        if not isinstance(returned, tuple | list) or len(returned) != 3:
+            raise ValueError("step must return three things: successors, probabilities and reward")
+        successors, probabilities, rewards = map(jnp.asarray, returned)
+        if successors.shape != probabilities.shape or successors.ndim > 1 or not successors.size:
+            raise ValueError(
+                f"step returned successors of shape {successors.shape} and probabilities of shape "
+                f"{probabilities.shape}; both must be [K]"
+            )
+        if rewards.shape not in ((), successors.shape):
+            raise ValueError(
+                f"step returned a reward of shape {rewards.shape}; "
+                f"it must be a scalar or [K] = {list(successors.shape)}"
+            )
+        if not jnp.issubdtype(successors.dtype, jnp.integer):
+            raise ValueError(f"step returned {successors.dtype} successors; they must be integers")
+        feasible = None
+        if self.feasible is not None:
+            feasible = _truth("feasible", self.feasible(state, action, params))
+        return Outcomes(successors.reshape(-1), probabilities.reshape(-1), rewards, feasible)
+
+    def ends(self, params: Any, states: Array) -> Array | None:
+        """``[n] -> [n]``: which states are terminal."""
+        if (terminal := self.terminal) is None:
+            return None
+        return jax.vmap(lambda state: _truth("terminal", terminal(state, params)))(states)
+
+    def for_pairs(
+        self, function: Callable[[Outcomes], T], params: Any, states: Array, actions: Array | None
+    ) -> T:
+        """``function`` of the outcomes of ``states[n]`` with all actions, or ``actions[n, m]``.
+
+        It runs under ``vmap``, so whatever does not depend on the pair is computed once.
+        """
+        each = jax.vmap(lambda *pair: function(self.outcomes(*pair, params)), (None, 0))
+        if actions is None:
+            return jax.vmap(each, (0, None))(states, jnp.arange(self.num_actions, dtype=jnp.int32))
+        return jax.vmap(each)(states, actions.astype(jnp.int32))
+
+    def _normalised(self, found: Outcomes, dtype: Any) -> tuple[Array, Array]:
+        return normalise_in_jax(found.probabilities, dtype, self.episodic, self.source)
+
+    def rows(
+        self, params: Any, states: Array, actions: Array | None, dtype: Any, merge: bool
+    ) -> SparseRows:
+        """With ``merge``, the outcomes that end every row with one successor count as one."""
+
+        def row(found: Outcomes) -> SparseRows:
+            successors, (probabilities, _) = found.successors, self._normalised(found, dtype)
+            if merge and (last := self.distinct - 1) < self.width - 1:
+                tail = fused_sum(probabilities[last:])
+                successors = successors[: last + 1]
+                probabilities = jnp.append(probabilities[:last], tail)
+            known = is_state(successors, self.num_states)
+            return SparseRows(jnp.where(known, successors, 0).astype(jnp.int32), probabilities)
+
+        return self.for_pairs(row, params, states, actions)
+
+    def payoffs(
+        self, params: Any, states: Array, actions: Array | None, dtype: Any
+    ) -> tuple[Array, Array | None, Array | None]:
+        """`Block.rewards`, `Block.leaks`, and for each state the most that cancelled."""
+
+        def payoff(found: Outcomes) -> tuple[Array, ...]:
+            probabilities, kind = self._normalised(found, dtype)
+            reward, cancelled = found.rewards.astype(dtype), None
+            if self.pays_by_outcome:
+                reward, cancelled = average_rewards(probabilities, reward)
+            stray = (probabilities > 0) & ~is_state(found.successors, self.num_states)
+            invalid = (kind == INVALID) | (fused_max(stray.astype(np.float32)) > 0)
+            reward = jnp.where(invalid & (reward != -jnp.inf), jnp.nan, reward)
+            return reward, found.feasible, kind == LEAKING if self.episodic else None, cancelled
+
+        rewards, feasible, leaks, cancelled = self.for_pairs(payoff, params, states, actions)
+        ends = self.ends(params, states)
+        rewards = masked_rewards(rewards, feasible, ends)
+        if cancelled is not None:
+            cancelled = cancellation_in_use(rewards, ends, cancelled)
+        return rewards, leaks, cancelled
+
+
+def _truth(name: str, value: Any) -> Array:
+    value = jnp.asarray(value)
+    if value.shape:
+        raise ValueError(f"{name} must return one boolean, not an array of shape {value.shape}")
+    return value.astype(bool)
+
+
+def _is_costly(program: Any) -> bool:
+    return any(
+        _COSTLY.match(equation.primitive.name)
+        or any(map(_is_costly, jaxprs_in_params(equation.params)))
+        for equation in program.eqns
+    )

@@ -1,0 +1,115 @@
+"""Small problems whose answers are in the textbooks."""
+
+import numpy as np
+
+from jaxdp.models import DenseMDP, SparseMDP
+from jaxdp.problems.grids import grid_world, read_map, slippery_moves
+from jaxdp.problems.parameters import Parameter, check_sizes, probability, real
+
+
+def corridor(length: int = 3, *, discount: Parameter = 1.0) -> DenseMDP:
+    """Cells 1 to `length`, with the terminal state 0 at the left end and a wall at the right.
+
+    The actions are left and right, and each step costs 1.
+    """
+    check_sizes(1, length=length)
+    cells = np.arange(length + 1)
+    successors = (cells[:, None] + np.array([-1, 1])).clip(0, length)
+    transitions = np.eye(length + 1)[successors]
+    return DenseMDP(transitions, np.full(successors.shape, -1.0), discount, terminal=cells == 0)
+
+
+def small_grid(*, discount: Parameter = 1.0) -> DenseMDP:
+    """The 4×4 `grid_world` with two terminal corners (Sutton and Barto, example 4.1)."""
+    return _costly_steps(["G...", "....", "....", "...G"], discount)
+
+
+def shortest_path_grid(*, discount: Parameter = 1.0) -> DenseMDP:
+    """The 4×4 `grid_world` in which each step costs 1 until the top left corner."""
+    return _costly_steps(["G...", "....", "....", "...."], discount)
+
+
+def _costly_steps(rows: list[str], discount: Parameter) -> DenseMDP:
+    return grid_world(rows, step_reward=-1, goal_reward=0, discount=discount).to_dense()
+
+
+def robot(
+    *, step_reward: Parameter = -0.02, slip: Parameter = 0.2, discount: Parameter = 0.99
+) -> DenseMDP:
+    """Russell and Norvig's 4×3 world, on the map `...G / .#.H / S...`.
+
+    States and actions are those of `grid_world`, but a reward is paid in the cell being left. The
+    two exits therefore have the values +1 and −1, and the episode ends after them.
+    """
+    cells = read_map(["...G", ".#.H", "S..."])
+    successors, probabilities = slippery_moves(cells == "#", slip)
+    cells = cells.ravel()
+    exit_reward = 1.0 * (cells == "G") - 1.0 * (cells == "H")
+    inside = exit_reward == 0
+    rewards = exit_reward + inside * real("step_reward", step_reward, 1)
+    return SparseMDP(
+        successors,
+        probabilities * inside[:, None, None],
+        rewards[..., None] * np.ones(4),
+        discount,
+        terminal=cells == "#",
+        episodic=True,
+    ).to_dense()
+
+
+def forest(
+    num_states: int = 3,
+    *,
+    fire: Parameter = 0.1,
+    wait_reward: Parameter = 4.0,
+    cut_reward: Parameter = 2.0,
+    discount: Parameter = 0.9,
+) -> DenseMDP:
+    """Forest management, as in the MDP Toolbox. The state is the forest's age.
+
+    Action 0 waits: the forest ages, or burns back to age 0 with probability `fire`. Action 1 cuts
+    it back to age 0. The oldest forest pays `wait_reward` or `cut_reward`; cutting a younger one
+    pays 1, except at age 0.
+    """
+    check_sizes(2, num_states=num_states)
+    age = np.arange(num_states)[:, None]
+    cut = np.array([False, True])
+    one_hot = np.eye(num_states)
+    without_fire = one_hot[np.where(cut, 0, np.minimum(age + 1, num_states - 1))]
+    fire = probability("fire", fire, 3)
+    transitions = (1 - fire) * without_fire + fire * one_hot[0]
+
+    oldest = age == num_states - 1
+    rewards = (
+        real("wait_reward", wait_reward, 2) * (oldest & ~cut)
+        + real("cut_reward", cut_reward, 2) * (oldest & cut)
+        + ((age > 0) & ~oldest & cut)
+    )
+    return DenseMDP(transitions, rewards, discount)
+
+
+def gambler(
+    goal: int = 100, *, heads: Parameter = 0.4, min_stake: int = 1, discount: Parameter = 1.0
+) -> SparseMDP:
+    """Bet on coin flips until ruin or `goal` (Sutton and Barto, example 4.3).
+
+    The state is the capital and the action is the stake, at most what is held and what is still
+    needed. Reaching the goal pays 1, so a value is the chance of getting there. `min_stake=0`
+    allows the bet of nothing, which ties with the best bet and never ends the game.
+    """
+    check_sizes(2, goal=goal)
+    if min_stake not in (0, 1):
+        raise ValueError(f"min_stake must be 0 or 1, not {min_stake!r}")
+    capital, stake = np.ogrid[: goal + 1, : goal // 2 + 1]
+    successors = np.stack([capital + stake, capital - stake], axis=-1).clip(0, goal)
+    won = np.broadcast_to([1.0, 0.0], successors.shape)
+    heads = probability("heads", heads, 3)
+    probabilities = won * heads + (1 - won) * (1 - heads)
+    return SparseMDP(
+        successors,
+        probabilities,
+        (probabilities * (successors == goal)).sum(-1),
+        discount,
+        terminal=np.isin(capital[:, 0], [0, goal]),
+        feasible=(stake >= min_stake) & (stake <= np.minimum(capital, goal - capital)),
+    )
