@@ -1,5 +1,35 @@
 """Dynamic programming for finite Markov decision processes, with true error bounds."""
 
-from jaxdp.models import MDP, DenseMDP, SparseMDP, StateGrid
+from jaxdp.api.operators import bellman_backup, greedy_policy, q_values
+from jaxdp.api.solvers import (
+    evaluate_policy,
+    modified_policy_iteration,
+    policy_iteration,
+    solve,
+    value_iteration,
+)
+from jaxdp.execution.failure import ConvergenceError
+from jaxdp.execution.options import Options
+from jaxdp.models import MDP, DenseMDP, FunctionMDP, SparseMDP, StateGrid, stack
+from jaxdp.solvers.solution import Solution, Status
 
-__all__ = ["MDP", "DenseMDP", "SparseMDP", "StateGrid"]
+__all__ = [
+    "MDP",
+    "ConvergenceError",
+    "DenseMDP",
+    "FunctionMDP",
+    "Options",
+    "Solution",
+    "SparseMDP",
+    "StateGrid",
+    "Status",
+    "bellman_backup",
+    "evaluate_policy",
+    "greedy_policy",
+    "modified_policy_iteration",
+    "policy_iteration",
+    "q_values",
+    "solve",
+    "stack",
+    "value_iteration",
+]

@@ -143,9 +143,9 @@ class Process(abc.ABC):
         """Whether an ``[S, S]`` matrix is small enough to build and factorise."""
         return self.num_states <= 2048
 
-    def under(self, policy: Array) -> "Process":
+    def under(self, policy: Array, constants: Constants | None = None) -> "Process":
         """The Markov chain, as a one-action MDP, for actions ``[S]`` or weights ``[S, A]``."""
-        constants = self.constants
+        constants = constants or self.constants
         if policy.ndim == 2:
             cancelled = self.map_blocks(lambda b, w: average_rewards(w, b.rewards)[1], policy)
             constants = dataclasses.replace(

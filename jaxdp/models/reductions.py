@@ -7,6 +7,7 @@ its whole operand. It leaves a reduction with any other combiner fused with its 
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -28,9 +29,14 @@ def _fold(combine: Callable[[Array, Array], Array], identity: float, array: Arra
     return lax.reduce(array, np.array(identity, array.dtype), combine, (array.ndim - 1,))
 
 
+@jax.custom_jvp
 def fused_sum(array: Array) -> Array:
     """The sum over the last axis."""
     return _fold(lambda a, b: a - (-b), 0, array)
+
+
+# JAX cannot transpose a reduction with its own combiner.
+fused_sum.defjvps(lambda tangent, *_: tangent.sum(-1))
 
 
 def fused_max(array: Array) -> Array:

@@ -1,0 +1,92 @@
+"""Solvers for the expected total reward, discounted by γ."""
+
+from typing import Any, Literal, Unpack
+
+from jaxdp.api.arguments import Request
+from jaxdp.api.running import run
+from jaxdp.execution.options import Options
+from jaxdp.models.base import MDP
+from jaxdp.solvers.adaptive import Adaptive
+from jaxdp.solvers.loop import Algorithm
+from jaxdp.solvers.policy_iteration import ModifiedPolicyIteration, PolicyIteration
+from jaxdp.solvers.solution import Solution
+from jaxdp.solvers.value_iteration import TextbookValueIteration, ValueIteration
+
+
+def _sweeping(request: Request, theta: Any, options: Options) -> Algorithm:
+    if theta is None:
+        return ValueIteration()
+    if options.get("tol") is not None:
+        raise ValueError("pass tol, which bounds the error, or theta, the textbook rule; not both")
+    request.add_positive("theta", theta)
+    return TextbookValueIteration()
+
+
+def solve(mdp: MDP, **options: Unpack[Options]) -> Solution:
+    """The optimal values ``[..., S]`` and policy ``[..., S]``, by the fastest route.
+
+    Each member's method follows from how quickly it converges. See `Options` for the keywords.
+    """
+    return run(Adaptive(), Request(mdp), options)
+
+
+def value_iteration(mdp: MDP, *, theta: Any = None, **options: Unpack[Options]) -> Solution:
+    """Repeat v ← max_a (r + γ P v), for values ``[..., S]`` and a policy ``[..., S]``.
+
+    It stops once the error is proved to be within ``tol``. With ``theta`` it follows the textbook
+    instead: it stops when no value changes by ``theta`` or more, and returns that plain iterate.
+    See `Options` for the other keywords.
+    """
+    request = Request(mdp)
+    return run(_sweeping(request, theta, options), request, options)
+
+
+def policy_iteration(
+    mdp: MDP, *, initial_policy: Any = None, **options: Unpack[Options]
+) -> Solution:
+    """Evaluate a policy exactly and improve it, for values ``[..., S]`` and a policy ``[..., S]``.
+
+    It starts from the integer ``initial_policy[..., S]``, or else greedily. A tie keeps the
+    current action. See `Options` for the other keywords.
+    """
+    request = Request(mdp)
+    if initial_policy is not None:
+        request.add_policy("initial_policy", initial_policy)
+        if request.ranks["initial_policy"] != 1:
+            raise ValueError("initial_policy must hold integer actions, not probabilities")
+    return run(PolicyIteration(), request, options)
+
+
+def modified_policy_iteration(mdp: MDP, sweeps: Any = 20, **options: Unpack[Options]) -> Solution:
+    """Policy iteration that evaluates each policy by ``sweeps`` sweeps of its own rows.
+
+    Returns values ``[..., S]`` and a policy ``[..., S]``. See `Options` for the other keywords.
+    """
+    request = Request(mdp)
+    request.add_count("sweeps", sweeps, least=0)
+    return run(ModifiedPolicyIteration(), request, options)
+
+
+def evaluate_policy(
+    mdp: MDP,
+    policy: Any,
+    *,
+    method: Literal["auto", "iterative", "linear"] = "auto",
+    theta: Any = None,
+    **options: Unpack[Options],
+) -> Solution:
+    """The values ``[..., S]`` of integer actions ``[..., S]`` or probabilities ``[..., S, A]``.
+
+    ``"iterative"`` repeats v ← r + γ P v, ``"linear"`` solves that equation, and ``"auto"``
+    chooses as `solve` does. ``theta`` iterates by the textbook rule, as in `value_iteration`.
+    See `Options` for the other keywords.
+    """
+    request = Request(mdp)
+    request.add_policy("policy", policy)
+    if method not in ("auto", "iterative", "linear"):
+        raise ValueError(f"method must be 'auto', 'iterative' or 'linear', not {method!r}")
+    if method == "linear" and theta is not None:
+        raise ValueError("theta is a rule for iterating; it cannot stop method='linear'")
+    if method == "iterative" or theta is not None:
+        return run(_sweeping(request, theta, options), request, options)
+    return run(PolicyIteration() if method == "linear" else Adaptive(), request, options)

@@ -1,0 +1,1 @@
+"""Backups, greedy choice and error bounds, written once against `Process`."""

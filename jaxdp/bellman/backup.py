@@ -1,0 +1,58 @@
+"""The one-step lookahead and what is read off it."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdp.models.arrays import Array
+from jaxdp.models.process import Block, Process
+from jaxdp.models.reductions import choose, fused_argmax, fused_max, fused_sum
+from jaxdp.models.validation import INVALID, classify_rows
+
+
+def _lookahead(process: Process, block: Block, values: Array | None) -> Array:
+    return block.rewards if values is None else block.lookahead(values, process.constants.discount)
+
+
+def action_values(process: Process, values: Array) -> Array:
+    """``[S] -> [S, A]``: r + γ P v, and -inf for forbidden actions."""
+    return process.map_blocks(lambda block: _lookahead(process, block, values))
+
+
+def backup(process: Process, values: Array | None) -> Array:
+    """``[S] -> [S]``: max_a (r + γ P v). None stands for zeros, and reads no transitions."""
+    return process.map_blocks(lambda block: fused_max(_lookahead(process, block, values)))
+
+
+def greedy(
+    process: Process, values: Array | None, incumbent: Array | None = None
+) -> tuple[Array, Array]:
+    """`backup` and the actions that attain it: the first, or the ``incumbent`` within two ulps."""
+
+    def best(block: Block, incumbent: Array | None) -> tuple[Array, Array]:
+        q = _lookahead(process, block, values)
+        top, action = fused_argmax(q)
+        if incumbent is None:
+            return top, action
+        keep = choose(q, incumbent)[:, 0] >= top - 2 * jnp.finfo(q.dtype).eps * abs(top)
+        return top, jnp.where(keep, incumbent, action)
+
+    return process.map_blocks(best, incumbent)
+
+
+def following(process: Process, policy: Array) -> Process:
+    """`Process.under` for a caller's policy, which may be traced and so unchecked.
+
+    An invalid policy makes the discount NaN, which fails this member.
+    """
+    if policy.ndim == 1:
+        valid = (policy >= 0) & (policy < process.num_actions)
+        policy = jnp.where(valid, policy, 0)
+    else:
+        mass = lax.stop_gradient(fused_sum(policy))
+        kinds = classify_rows(mass, (policy >= 0).all(1), process.num_actions, False, policy.dtype)
+        valid, policy = kinds != INVALID, policy / mass[:, None]
+    constants = process.constants
+    discount = jnp.where(valid.all(), constants.discount, jnp.nan)
+    return process.under(policy, dataclasses.replace(constants, discount=discount))

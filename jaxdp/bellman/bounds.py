@@ -1,0 +1,114 @@
+"""What one backup proves about the discounted optimum, rounding included.
+
+For any h, with d = Th - h, v* lies between Th + γ/(1-γ) min d and Th + γ/(1-γ) max d
+(MacQueen, 1966), and so does the value of the greedy policy. Where episodes can end, the end
+counts as one more state with d = 0.
+
+Where they cannot, adding a constant to h changes neither limit. Solvers then keep h centred, so
+that rounding grows with the spread of the values and not with their size.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxdp.models.arrays import Array
+from jaxdp.models.process import Block, Process
+from jaxdp.models.reductions import extremes, fused_max
+
+
+class Outline(NamedTuple):
+    """What the bounds need to know about a process, found once."""
+
+    closed: Array  # no allowed action can end an episode
+    largest_reward: Array
+
+
+def outline(process: Process) -> Outline:
+    terminal = process.terminal
+
+    def survey(block: Block) -> tuple[Array | None, Array]:
+        allowed = block.rewards != -jnp.inf
+        ends = block.leaks
+        if terminal is not None:
+            enters = block.expect(terminal.astype(process.dtype)) > 0
+            ends = enters if ends is None else (ends & ~block.terminal[:, None]) | enters
+        can_end = None if ends is None else fused_max((ends & allowed).astype(process.dtype))
+        return can_end, fused_max(jnp.where(allowed, abs(block.rewards), 0))
+
+    can_end, rewards = process.map_blocks(survey)
+    closed = jnp.bool_(True) if can_end is None else fused_max(can_end) == 0
+    return Outline(closed, fused_max(rewards))
+
+
+class Range(NamedTuple):
+    """The extremes of a vector over the states that matter."""
+
+    low: Array
+    high: Array
+
+    @property
+    def middle(self) -> Array:
+        return self.low / 2 + self.high / 2
+
+    @property
+    def radius(self) -> Array:
+        return self.high / 2 - self.low / 2
+
+    @property
+    def magnitude(self) -> Array:
+        return jnp.maximum(self.high, -self.low)
+
+
+def ranges(process: Process, closed: Array, *vectors: Array) -> list[Range]:
+    """Each vector's range over non-terminal states, with 0 included unless ``closed``."""
+    signed = [side for vector in vectors for side in (-vector, vector)]
+    if process.terminal is not None:
+        signed = [jnp.where(process.terminal, -jnp.inf, side) for side in signed]
+    # Nothing is left to range over if every state is terminal.
+    tops = [jnp.where((t < 0) & (~closed | (t == -jnp.inf)), 0, t) for t in extremes(*signed)]
+    return [Range(-low, high) for low, high in zip(tops[::2], tops[1::2], strict=True)]
+
+
+def unit_roundoff(dtype: object) -> float:
+    return float(jnp.finfo(dtype).eps) / 2
+
+
+def backup_rounding(process: Process, magnitude: Array, largest_reward: Array) -> Array:
+    """The most that rounding moves one backup whose input and output are within ``magnitude``.
+
+    A row's sum and its normalisation each round once a term. Only rewards of actions that compete
+    for the maximum matter, so a huge penalty on the others costs no accuracy.
+    """
+    terms, cancellation = process.constants.terms, process.constants.cancellation
+    rewards = jnp.minimum(largest_reward, 2 * magnitude) + cancellation
+    unit = unit_roundoff(process.dtype)
+    return unit * (2 * terms + 8) * magnitude + unit * (terms + 1) * rewards
+
+
+class Bracket(NamedTuple):
+    """The evidence of one backup Th: ``Th + shift`` is within ``error + rounding`` of v*."""
+
+    change: Range  # of Th - h
+    level: Range  # of Th
+    shift: Array
+    error: Array
+    rounding: Array
+
+    @property
+    def scale(self) -> Array:
+        return Range(self.level.low + self.shift, self.level.high + self.shift).magnitude
+
+
+def bracket(process: Process, shape: Outline, backed_up: Array, change: Array) -> Bracket:
+    changes, levels = ranges(process, shape.closed, change, backed_up)
+    discount, complement = process.constants.discount, process.constants.complement
+    horizon = discount / complement
+    magnitude = levels.magnitude + changes.magnitude
+    rounding = backup_rounding(process, magnitude, shape.largest_reward) / complement
+    return Bracket(changes, levels, horizon * changes.middle, horizon * changes.radius, rounding)
+
+
+def centred(process: Process, closed: Array, values: Array, level: Range) -> Array:
+    """``values`` moved to the middle of their range, if that changes nothing that is proved."""
+    return process.pinned(values - jnp.where(closed, level.middle, 0))

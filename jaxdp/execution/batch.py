@@ -1,0 +1,84 @@
+"""A model and per-member arguments, seen as a numbered collection of members."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxdp.models.arrays import Array
+from jaxdp.models.base import MDP
+from jaxdp.models.validation import common_batch_shape
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["leaves"], meta_fields=["structure", "ranks"]
+)
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """The leaves of ``(mdp, *arguments)``. Each keeps only the batch axes that it has."""
+
+    leaves: list[Array]
+    structure: Any
+    ranks: tuple[int, ...]  # how many trailing axes of each leaf belong to one member
+
+    @classmethod
+    def of(cls, mdp: MDP, arguments: Sequence[Any], ranks: Sequence[Any]) -> "Batch":
+        """``ranks`` has the structure of ``arguments``."""
+        leaves, structure = jax.tree.flatten((mdp, *arguments))
+        return cls(leaves, structure, (*mdp.member_ranks(), *jax.tree.leaves(ranks)))
+
+    @functools.cached_property
+    def own_shapes(self) -> list[tuple[int, ...]]:
+        shapes = zip(map(np.shape, self.leaves), self.ranks, strict=True)
+        return [shape[: len(shape) - rank] for shape, rank in shapes]
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        if not any(self.own_shapes):
+            return ()
+        return common_batch_shape({f"{shape}": shape for shape in self.own_shapes})
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def operands(self) -> tuple[Any, ...]:
+        return self.structure.unflatten(self.leaves)
+
+    @property
+    def mdp(self) -> MDP:
+        return self.operands[0]
+
+    def with_leaves(self, leaves: Sequence[Array]) -> "Batch":
+        return Batch(list(leaves), self.structure, self.ranks)
+
+    def member(self, number: Array, take: Callable[[Array, Array], Array] | None = None) -> tuple:
+        """``(mdp, *arguments)`` of one member, counted in row-major order."""
+        take = take or functools.partial(
+            lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False
+        )
+
+        def select(leaf: Array, own: tuple[int, ...]) -> Array:
+            rest = np.shape(leaf)[len(own) :]
+            if math.prod(own) == 1:
+                return leaf.reshape(rest) if own else leaf
+            return take(leaf.reshape(math.prod(own), *rest), self._own_number(number, own))
+
+        return self.structure.unflatten(map(select, self.leaves, self.own_shapes))
+
+    def _own_number(self, number: Array, own: tuple[int, ...]) -> Array:
+        """A member's position in a leaf that is shared along some batch axes."""
+        if own == self.shape:
+            return number
+        position, stride = 0, 1
+        for size, own_size in zip(reversed(self.shape), reversed(own), strict=False):
+            number, coordinate = number // size, number % size
+            if own_size > 1:
+                position, stride = position + coordinate * stride, stride * own_size
+        return position

@@ -1,0 +1,73 @@
+"""Running a function of one MDP over a batch, from any context that users call from."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.custom_batching import custom_vmap
+
+from jaxdp.execution.batch import Batch
+from jaxdp.execution.schedules import alone, from_host, in_one_program
+from jaxdp.models.arrays import Array, adopt, is_traced, precision_of, tracing
+from jaxdp.models.base import MDP
+
+
+def map_members(
+    function: Callable, mdp: MDP, arguments: Sequence[Any] = (), ranks: Sequence[Any] = ()
+) -> Any:
+    """``function(member, *arguments)`` for each member; results gain the batch's axes.
+
+    ``function`` must be hashable, and equal from call to call, or it is compiled again. ``ranks``
+    says how many trailing axes of each argument belong to one member; the rest broadcast with the
+    model's batch axes. It is differentiable in forward and reverse mode if ``function`` is.
+    """
+    with precision_of(mdp.dtype):
+        results = over_batch(function, Batch.of(mdp, arguments, ranks))
+    return as_returned(results)
+
+
+def is_concrete(batch: Batch) -> bool:
+    return not (tracing() or is_traced(batch.leaves))
+
+
+def over_batch(function: Callable, batch: Batch) -> Any:
+    if not batch.shape:
+        return alone(function, batch)
+    if is_concrete(batch):
+        flat = from_host(function, batch, np.arange(batch.size))
+    else:
+        flat = in_one_program(function, batch)
+    return jax.tree.map(lambda x: x.reshape(batch.shape + x.shape[1:]), flat)
+
+
+def absorbing_vmap(run: Callable[[Batch], Any], batch: Batch) -> Any:
+    """``run(batch)``, where a caller's ``vmap`` becomes one more batch axis and gets its schedule.
+
+    It has no reverse-mode derivative.
+    """
+    if is_concrete(batch):
+        return run(batch)
+    mapped = custom_vmap(lambda leaves: run(batch.with_leaves(leaves)))
+
+    @mapped.def_vmap
+    def _(size: int, has_axis: list[list[bool]], leaves: list[Array]) -> tuple[Any, Any]:
+        def axis_first(leaf: Array, has: bool, own: tuple[int, ...]) -> Array:
+            padding = (1,) * (len(batch.shape) - len(own))
+            return leaf.reshape(size, *padding, *leaf.shape[1:]) if has else leaf
+
+        wider = batch.with_leaves(list(map(axis_first, leaves, has_axis[0], batch.own_shapes)))
+        with precision_of(wider.mdp.dtype):
+            results = jax.tree.map(adopt, absorbing_vmap(run, wider))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return mapped(batch.leaves)
+
+
+def as_returned(results: Any) -> Any:
+    """JAX arrays, unless JAX would truncate float64 at the caller's next step: then NumPy."""
+    leaves, structure = jax.tree.flatten(results)
+    if is_traced(leaves):
+        return results
+    truncated = not jax.config.jax_enable_x64 and any(x.dtype == np.float64 for x in leaves)
+    return structure.unflatten(map(np.asarray if truncated else adopt, leaves))

@@ -1,0 +1,1 @@
+"""Algorithms for one MDP, and the one loop that runs them."""
