@@ -6,13 +6,17 @@ its whole operand. It leaves a reduction with any other combiner fused with its 
 
 import functools
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxdp.models.arrays import Array
+
+T = TypeVar("T")
 
 # Axes up to this long are unrolled, so that the compiler vectorises across states.
 SHORT_AXIS = 8
@@ -73,3 +77,17 @@ def choose(array: Array, actions: Array) -> Array:
     states, num_actions, *rest = array.shape
     rows = jnp.arange(states, dtype=np.int64 if states * num_actions >= 2**31 else np.int32)
     return gather(array.reshape(-1, *rest), rows * num_actions + actions)[:, None]
+
+
+def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
+    """Have XLA compile ``function``, loops included, into one single-threaded CPU kernel.
+
+    Otherwise each operation of each trip is dispatched apart, which dwarfs a few nanoseconds of
+    work. It cannot hold a scatter, a sort or a LAPACK call.
+    """
+
+    def marked(*operands: Any) -> T:
+        results = jax.jit(function)(*operands)
+        return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+
+    return marked if jax.default_backend() == "cpu" else function
