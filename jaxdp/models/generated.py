@@ -18,7 +18,7 @@ from jaxdp.models.rule import Rule
 T = TypeVar("T")
 
 # Enough work to share among threads, yet few enough temporaries if `step` does not fuse.
-BLOCK_ENTRIES = 1 << 21
+BLOCK_ENTRIES = 1 << 20
 # What one stored table may take. Reading a table beats a cheap `step` only while it is in cache.
 _CACHE_BYTES = 1 << 24
 _TABLE_BYTES = 1 << 28

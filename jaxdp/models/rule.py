@@ -14,7 +14,7 @@ from jaxdp.models.arrays import Array
 from jaxdp.models.base import cancellation_in_use
 from jaxdp.models.normalise import is_state, normalise_in_jax
 from jaxdp.models.process import average_rewards, masked_rewards
-from jaxdp.models.reductions import SHORT_AXIS, fused_max, fused_sum
+from jaxdp.models.reductions import SHORT_AXIS
 from jaxdp.models.rows import SparseRows
 from jaxdp.models.validation import INVALID, LEAKING
 
@@ -129,6 +129,12 @@ class Rule:
     def _normalised(self, found: Outcomes, dtype: Any) -> tuple[Array, Array]:
         return normalise_in_jax(found.probabilities, dtype, self.episodic, self.source)
 
+    def _merged(self, successors: Array, probabilities: Array) -> tuple[Array, Array]:
+        if self.distinct == self.width:
+            return successors, probabilities
+        last = self.distinct - 1
+        return successors[: last + 1], jnp.append(probabilities[:last], probabilities[last:].sum())
+
     def rows(
         self, params: Any, states: Array, actions: Array | None, dtype: Any, merge: bool
     ) -> SparseRows:
@@ -136,10 +142,8 @@ class Rule:
 
         def row(found: Outcomes) -> SparseRows:
             successors, (probabilities, _) = found.successors, self._normalised(found, dtype)
-            if merge and (last := self.distinct - 1) < self.width - 1:
-                tail = fused_sum(probabilities[last:])
-                successors = successors[: last + 1]
-                probabilities = jnp.append(probabilities[:last], tail)
+            if merge:
+                successors, probabilities = self._merged(successors, probabilities)
             known = is_state(successors, self.num_states)
             return SparseRows(jnp.where(known, successors, 0).astype(jnp.int32), probabilities)
 
@@ -154,9 +158,11 @@ class Rule:
             probabilities, kind = self._normalised(found, dtype)
             reward, cancelled = found.rewards.astype(dtype), None
             if self.pays_by_outcome:
-                reward, cancelled = average_rewards(probabilities, reward)
-            stray = (probabilities > 0) & ~is_state(found.successors, self.num_states)
-            invalid = (kind == INVALID) | (fused_max(stray.astype(np.float32)) > 0)
+                average = _average_many if self.width > SHORT_AXIS else average_rewards
+                reward, cancelled = average(probabilities, reward)
+            successors, probabilities = self._merged(found.successors, probabilities)
+            stray = (probabilities > 0) & ~is_state(successors, self.num_states)
+            invalid = (kind == INVALID) | stray.any()
             reward = jnp.where(invalid & (reward != -jnp.inf), jnp.nan, reward)
             return reward, found.feasible, kind == LEAKING if self.episodic else None, cancelled
 
@@ -166,6 +172,17 @@ class Rule:
         if cancelled is not None:
             cancelled = cancellation_in_use(rewards, ends, cancelled)
         return rewards, leaks, cancelled
+
+
+@jax.custom_jvp
+def _average_many(weights: Array, rewards: Array) -> tuple[Array, Array]:
+    """`average_rewards` for long rows in a block, where writing the terms out once is fastest."""
+    paid = jnp.where(weights > 0, weights * rewards, 0)
+    mean = paid.sum()
+    return mean, jnp.maximum(abs(paid).sum() - abs(mean), 0)
+
+
+_average_many.defjvp(lambda *at: jax.jvp(average_rewards, *at))
 
 
 def _truth(name: str, value: Any) -> Array:
