@@ -10,8 +10,10 @@ from jaxdp.api.solvers import (
 )
 from jaxdp.execution.failure import ConvergenceError
 from jaxdp.execution.options import Options
+from jaxdp.interop import from_gymnasium, from_mdptoolbox, from_quantecon, from_table, to_gymnasium
 from jaxdp.models import MDP, DenseMDP, FunctionMDP, SparseMDP, StateGrid, stack
 from jaxdp.solvers.solution import Solution, Status
+from jaxdp.storage import load, save
 
 __all__ = [
     "MDP",
@@ -25,11 +27,18 @@ __all__ = [
     "Status",
     "bellman_backup",
     "evaluate_policy",
+    "from_gymnasium",
+    "from_mdptoolbox",
+    "from_quantecon",
+    "from_table",
     "greedy_policy",
+    "load",
     "modified_policy_iteration",
     "policy_iteration",
     "q_values",
+    "save",
     "solve",
     "stack",
+    "to_gymnasium",
     "value_iteration",
 ]

@@ -1,0 +1,98 @@
+"""A model from a flat list of outcomes, which is how Gymnasium and tables describe one."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdp.models import DenseMDP, SparseMDP
+from jaxdp.models.arrays import Array
+from jaxdp.models.ragged import tabulate
+from jaxdp.models.validation import INVALID, check_fits, classify_rows
+
+
+class Outcomes(NamedTuple):
+    """One entry ``[E]`` for each thing that can follow an action."""
+
+    states: np.ndarray
+    actions: np.ndarray
+    successors: np.ndarray
+    probabilities: np.ndarray
+    rewards: np.ndarray
+    ended: np.ndarray
+
+    def select(self, which: np.ndarray) -> "Outcomes":
+        return Outcomes(*(column[which] for column in self))
+
+    def pairs(self, num_actions: int) -> np.ndarray:
+        return self.states * num_actions + self.actions
+
+    def terminal(self, num_states: int) -> np.ndarray:
+        """``[S]``: the states that are worth 0 because nothing happens in them.
+
+        A state that only ends episodes on entry is not among them: it may also start one.
+        """
+        possible = self.probabilities > 0
+        idle = np.ones(num_states, bool)
+        idle[self.successors[possible & ~self.ended]] = False
+        idle[self.states] = True
+        idle[self.states[possible & ~(self.ended & (self.rewards == 0))]] = False
+        return idle
+
+
+def build_model(
+    outcomes: Outcomes, terminal: np.ndarray, num_actions: int, discount: Array
+) -> DenseMDP | SparseMDP:
+    """The outcomes must have passed `faulty_pair`. A pair that has none is infeasible."""
+    shape = (len(terminal), num_actions)
+    size, dtype = shape[0] * num_actions, outcomes.probabilities.dtype
+    check_fits(f"a table of {shape[0]:,} states by {num_actions:,} actions", 40 * size)
+    outcomes = outcomes.select(np.flatnonzero(outcomes.probabilities > 0))
+    outcomes = outcomes.select(np.argsort(outcomes.pairs(num_actions), kind="stable"))
+    pairs, rewards = outcomes.pairs(num_actions), outcomes.rewards
+    mass = np.bincount(pairs, outcomes.probabilities, size)
+    probabilities = (outcomes.probabilities / mass[pairs]).astype(dtype)
+
+    means = np.zeros(size)
+    means[pairs] = rewards
+    varied = np.zeros(size, bool)
+    varied[pairs[rewards != means[pairs]]] = True
+    means = np.where(varied, np.bincount(pairs, probabilities * rewards, size), means)
+    means = means.astype(dtype).reshape(shape)
+
+    # An ending that no terminal state can express becomes probability missing from its row.
+    kept = ~outcomes.ended | terminal[outcomes.successors]
+    by_transition = varied.any() and not rewards[~kept].any()
+    pairs, successors, probabilities = pairs[kept], outcomes.successors[kept], probabilities[kept]
+    feasible = (mass > 0).reshape(shape)
+    options: dict = {
+        "discount": discount,
+        "terminal": terminal if terminal.any() else None,
+        "feasible": None if (feasible | terminal[:, None]).all() else feasible,
+        "episodic": not kept.all(),
+    }
+
+    lengths = np.bincount(pairs, minlength=size).reshape(shape)
+    paid = rewards[kept].astype(dtype) if by_transition else None
+    table = {"rewards": means, "reward_per": "action"}
+    model = SparseMDP(**table | tabulate(lengths, successors, probabilities, paid), **options)
+    # Dense rows would merge two rewards for one successor into their mean.
+    full = 2 * len(pairs) > size * shape[0]
+    if full and not (by_transition and _repeats(pairs * shape[0] + successors)):
+        return model.to_dense()
+    return model
+
+
+def faulty_pair(outcomes: Outcomes, num_actions: int) -> tuple[int, float] | None:
+    """An outcome whose state and action have probabilities that do not sum to 1, and their sum."""
+    _, pairs, counts = np.unique(
+        outcomes.pairs(num_actions), return_inverse=True, return_counts=True
+    )
+    mass = np.bincount(pairs, outcomes.probabilities)
+    kinds = classify_rows(mass, np.True_, counts, False, outcomes.probabilities.dtype)
+    for outcome in np.flatnonzero(kinds[pairs] == INVALID)[:1]:
+        return int(outcome), float(mass[pairs[outcome]])
+    return None
+
+
+def _repeats(numbers: np.ndarray) -> bool:
+    return len(np.unique(numbers)) < len(numbers)

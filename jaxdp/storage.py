@@ -1,0 +1,144 @@
+"""Models, solutions and sweep results as ``.npz`` files. docs/files.md describes the format."""
+
+import dataclasses
+import importlib
+import json
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxdp import archive
+from jaxdp.models import MDP, DenseMDP, SparseMDP
+from jaxdp.models.arrays import is_traced
+from jaxdp.models.labels import Labels
+from jaxdp.solvers.solution import Solution
+
+Entries = dict[str, Any]
+
+
+def save(path: archive.PathLike, item: Any) -> None:
+    """Write a table model, a `Solution` or a `SweepResult`, with its dtypes and labels.
+
+    The path is used as given, with no suffix added. A failed write leaves the old file whole.
+    """
+    if isinstance(path, _KINDS_TYPES):
+        raise TypeError("the path comes first: save(path, item)")
+    if is_traced(item):
+        raise ValueError("traced values cannot be saved; call save outside jit, vmap and grad")
+    for kind, (cls, pack, _) in _KINDS.items():
+        if isinstance(item, cls):
+            return archive.write(path, kind, pack(item))
+    hint = "; store this model's tables with .to_sparse()" if isinstance(item, MDP) else ""
+    raise TypeError(f"save takes a {' or '.join(_KINDS)}, not a {type(item).__name__}{hint}")
+
+
+def load(path: archive.PathLike) -> Any:
+    """What `save` wrote. A truncated, damaged, foreign or newer file raises ``ValueError``."""
+    kind, entries = archive.read_any(path, tuple(_KINDS))
+    try:
+        return _KINDS[kind][2](entries)
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} does not hold a valid {kind}: {cause}") from None
+
+
+def _pack_model(model: DenseMDP | SparseMDP) -> Entries:
+    return _present(model.arguments()) | _pack_labels(model.labels)
+
+
+def _model_unpacker(cls: type[DenseMDP | SparseMDP]) -> Callable[[Entries], MDP]:
+    def unpack(entries: Entries) -> MDP:
+        labels = _pop_labels(entries)
+        options = {name: entries[name].item() for name in ("episodic", "reward_per")}
+        return cls(**entries | options).with_labels(labels)
+
+    return unpack
+
+
+def _pack_solution(solution: Solution) -> Entries:
+    fields = {field.name: getattr(solution, field.name) for field in dataclasses.fields(solution)}
+    labels = fields.pop("labels")
+    return _present(fields) | _pack_labels(labels)
+
+
+def _unpack_solution(entries: Entries) -> Solution:
+    labels = _pop_labels(entries)
+    return Solution(**entries, labels=labels)
+
+
+def _present(fields: Entries) -> Entries:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _pack_labels(labels: Labels | None) -> Entries:
+    if labels is None:
+        return {}
+    return {"state_labels": _to_json(labels.states), "action_labels": _to_json(labels.actions)}
+
+
+def _pop_labels(entries: Entries) -> Labels | None:
+    if "state_labels" not in entries:
+        return None
+    return Labels(_from_json(entries.pop("state_labels")), _from_json(entries.pop("action_labels")))
+
+
+_KINDS: dict[str, tuple[type, Callable[[Any], Entries], Callable[[Entries], Any]]] = {
+    "DenseMDP": (DenseMDP, _pack_model, _model_unpacker(DenseMDP)),
+    "SparseMDP": (SparseMDP, _pack_model, _model_unpacker(SparseMDP)),
+    "Solution": (Solution, _pack_solution, _unpack_solution),
+}
+_KINDS_TYPES = tuple(cls for cls, _, _ in _KINDS.values())
+
+
+def _to_json(labels: Iterable[Hashable]) -> bytes:
+    return json.dumps(list(map(_encode, labels))).encode()
+
+
+def _from_json(text: np.ndarray) -> list[Hashable]:
+    return list(map(_decode, json.loads(text.item())))
+
+
+# Labels that JSON lacks are stored as {type name: the arguments that rebuild it}.
+_ARGUMENTS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
+    "builtins.bytes": lambda x: (tuple(x),),
+    "decimal.Decimal": lambda x: (str(x),),
+    "datetime.date": lambda x: (x.isoformat(),),
+    "datetime.time": lambda x: (x.isoformat(),),
+    "datetime.datetime": lambda x: (x.isoformat(),),
+    "datetime.timedelta": lambda x: (x.days, x.seconds, x.microseconds),
+    "pandas.Timestamp": lambda x: (x.isoformat(),),
+    "pandas.Timedelta": lambda x: (x.isoformat(),),
+    "pandas.Period": lambda x: (str(x), x.freqstr),
+    "pandas.Interval": lambda x: (x.left, x.right, x.closed),
+}
+
+
+def _encode(label: Any) -> Any:
+    if isinstance(label, np.number | np.bool_):
+        label = label.item()
+    if label is None or isinstance(label, str | int | float):
+        return label
+    if isinstance(label, tuple):
+        return list(map(_encode, label))
+    name = f"{type(label).__module__.partition('.')[0]}.{type(label).__name__}"
+    if name not in _ARGUMENTS:
+        raise TypeError(
+            f"the label {label!r} cannot be saved without pickling; use text, numbers, dates or "
+            "tuples of them"
+        )
+    return {name: _encode(_ARGUMENTS[name](label))}
+
+
+def _decode(label: Any) -> Any:
+    if isinstance(label, list):
+        return tuple(map(_decode, label))
+    if not isinstance(label, dict):
+        return label
+    ((name, arguments),) = label.items()
+    if name not in _ARGUMENTS:
+        raise ValueError(f"it has a label of the unknown type {name}")
+    module, _, attribute = name.partition(".")
+    cls = getattr(importlib.import_module(module), attribute)
+    parse = module == "datetime" and hasattr(cls, "fromisoformat")
+    return (cls.fromisoformat if parse else cls)(*_decode(arguments))

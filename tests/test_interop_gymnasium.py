@@ -1,0 +1,163 @@
+import types
+import warnings
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import wrappers
+from gymnasium.envs.toy_text.frozen_lake import generate_random_map
+from gymnasium.utils.env_checker import check_env
+
+import jaxdp
+
+
+def reference_values(env, discount):
+    """Value iteration straight from the table."""
+    table = env.unwrapped.P
+    size, count = len(table), len(table[0])
+    onward, rewards = np.zeros((size * count, size)), np.zeros(size * count)
+    for row in range(size * count):
+        for probability, successor, reward, terminated in table[row // count][row % count]:
+            rewards[row] += probability * reward
+            onward[row, successor] += probability * (not terminated)
+    policy, states = np.zeros(size, int), np.arange(size)
+    while True:
+        rows = states * count + policy
+        values = np.linalg.solve(np.eye(size) - discount * onward[rows], rewards[rows])
+        q = (rewards + discount * onward @ values).reshape(size, count)
+        better = q.max(1) > values + 1e-11
+        if not better.any():
+            return values
+        policy = np.where(better, q.argmax(1), policy)
+
+
+def with_table(table):
+    return types.SimpleNamespace(P=table)
+
+
+@pytest.mark.parametrize(
+    ("name", "discount", "expected"),
+    [
+        ("FrozenLake-v1", 0.99, 0.542025932),
+        ("FrozenLake-v1", 1.0, 14 / 17),
+        ("FrozenLake8x8-v1", 0.99, 0.414640362),
+        ("CliffWalking-v1", 0.9, -7.458134172),
+        ("Taxi-v4", 0.9, -1.263323099),
+    ],
+)
+def test_value_at_the_start(name, discount, expected):
+    env = gymnasium.make(name)
+    mdp = jaxdp.from_gymnasium(env, discount)
+    assert (mdp.num_states, mdp.num_actions) == (env.observation_space.n, env.action_space.n)
+    values = jaxdp.solve(mdp).values
+    assert env.unwrapped.initial_state_distrib @ values == pytest.approx(expected, abs=2e-6)
+
+
+def test_a_mixed_batch_agrees_with_each_table_in_every_state():
+    maps = [generate_random_map(size, seed=size) for size in (3, 4, 6)]
+    envs = [gymnasium.make("FrozenLake-v1", desc=desc) for desc in maps]
+    envs.append(gymnasium.make("FrozenLake-v1", is_slippery=False, reward_schedule=(5, -3, -1)))
+    envs.append(gymnasium.make("CliffWalking-v1", is_slippery=True))
+    envs.append(gymnasium.make("Taxi-v4", is_rainy=True))
+    discounts = np.linspace(0.8, 0.95, len(envs))
+    solution = jaxdp.value_iteration(jaxdp.from_gymnasium(envs, discounts))
+    for env, discount, values in zip(envs, discounts, solution.values, strict=True):
+        expected = reference_values(env, discount)
+        np.testing.assert_allclose(values[: len(expected)], expected, atol=1e-6)
+
+
+def test_frozen_lake_keeps_its_successors_and_rewards():
+    mdp = jaxdp.from_gymnasium(gymnasium.make("FrozenLake-v1"), 0.9)
+    assert np.flatnonzero(mdp.terminal).tolist() == [5, 7, 11, 12, 15]
+    assert not mdp.episodic
+    assert mdp.successors[14, 2].tolist() == [14, 15, 10]
+    assert mdp.rewards[14, 2].tolist() == [0, 1, 0]
+    assert mdp.to_dense().transitions[0, 0, 0] == pytest.approx(2 / 3)  # listed twice
+
+
+def test_a_start_state_that_endings_lead_to_keeps_its_value():
+    table = [[[(1.0, 1, 1.0, False)]], [[(0.5, 0, 4.0, True), (0.5, 1, 0.0, False)]]]
+    mdp = jaxdp.from_gymnasium(with_table(table), 0.5)
+    q = jaxdp.q_values(mdp, np.array([7 / 3, 8 / 3]))
+    np.testing.assert_allclose(q[:, 0], [7 / 3, 8 / 3])
+
+
+def test_unlisted_actions_are_infeasible():
+    table = {0: {1: [(1.0, 1, -1.0, True)]}, 1: {}}
+    mdp = jaxdp.from_gymnasium(with_table(table), 0.5)
+    assert mdp.feasible[0].tolist() == [False, True]
+    assert mdp.terminal.tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({0: {0: [(0.9, 0, 0, True)]}}, r"P\[0\]\[0\] sum to 0.9"),
+        ({0: {0: [(1.5, 0, 0, False), (-0.5, 0, 0, False)]}}, "negative"),
+        ({0: {0: [(1, 1, 0, False)]}}, "states are 0 to 0"),
+        ({0: {0: [(1, -1, 0, False)]}}, "states are 0 to 0"),
+        ({0: {0: [(1, 0, np.nan, False)]}}, "finite"),
+        ({0: {0: [(1, 0, 0)]}}, "must list"),
+        ({1: {0: [(1, 1, 0, False)]}}, "no state 0"),
+        ({0: {"left": [(1, 0, 0, False)]}}, "action 'left'"),
+        ({0: {0: [(1, 1, 0, False)]}, 1: {}}, "state 1 is not terminal"),
+    ],
+)
+def test_bad_tables_are_refused(table, message):
+    with pytest.raises(ValueError, match=message):
+        jaxdp.from_gymnasium(with_table(table), 0.9)
+
+
+def test_dynamics_outside_the_table_are_refused():
+    lake = gymnasium.make("FrozenLake-v1")
+    with pytest.raises(ValueError, match="fickle_passenger"):
+        jaxdp.from_gymnasium(gymnasium.make("Taxi-v4", fickle_passenger=True), 0.9)
+    for wrapped in (wrappers.TransformReward(lake, abs), wrappers.StickyAction(lake, 0.5)):
+        with pytest.raises(ValueError, match=f"environment 1: .* {type(wrapped).__name__}"):
+            jaxdp.from_gymnasium([lake, wrappers.TimeLimit(wrapped, 5)], 0.9)
+    with pytest.raises(TypeError, match="no transition table"):
+        jaxdp.from_gymnasium(gymnasium.make("CartPole-v1"), 0.9)
+    jaxdp.from_gymnasium(gymnasium.Wrapper(wrappers.RecordEpisodeStatistics(lake)), 0.9)
+
+
+@pytest.fixture(scope="module")
+def leaky():
+    transitions = [[[0.25, 0.5], [0, 1]], [[1, 0], [0, 1]]]
+    return jaxdp.DenseMDP(transitions, [[1, 2], [-np.inf, -3]], 0.9, episodic=True)
+
+
+def test_environments_pass_the_checker(leaky):
+    lake = jaxdp.from_gymnasium(gymnasium.make("FrozenLake-v1"), 0.9)
+    function = jaxdp.FunctionMDP(
+        lambda s, a, _: ((s + a + np.arange(2)) % 3, np.full(2, 0.5, np.float32), 1.0), 3, 2, 0.9
+    )
+    for mdp in (lake, leaky, function):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            check_env(jaxdp.to_gymnasium(mdp))
+
+
+def test_an_environment_draws_outcomes_with_their_rewards():
+    env = jaxdp.to_gymnasium(jaxdp.from_gymnasium(gymnasium.make("FrozenLake-v1"), 0.9), start=14)
+    env.reset(seed=0)
+    steps = [(env.reset(), env.step(2))[1][:3] for _ in range(900)]
+    assert set(steps) == {(14, 0, False), (10, 0, False), (15, 1, True)}
+    assert steps.count((15, 1, True)) == pytest.approx(300, abs=50)
+
+
+def test_missing_probability_ends_an_episode(leaky):
+    env = jaxdp.to_gymnasium(leaky, start=[1.0, 0.0])
+    env.reset(seed=0)
+    ended = [(env.reset(), env.step(0))[1][2] for _ in range(800)]
+    assert sum(ended) == pytest.approx(200, abs=45)
+
+
+def test_a_forbidden_action_gains_nothing(leaky):
+    env = jaxdp.to_gymnasium(leaky, start=1)
+    assert env.reset(seed=0)[1]["action_mask"].tolist() == [0, 1]
+    state, reward, *_, info = env.step(0)
+    assert (state, reward, info["action"]) == (1, -3, 1)
+    with pytest.raises(ValueError, match="actions are 0 to 1"):
+        env.step(2)
+    with pytest.raises(ValueError, match="not a batch"):
+        jaxdp.to_gymnasium(leaky.replace(discount=[0.5, 0.6]))
