@@ -1,0 +1,6 @@
+"""What a policy does: simulated episodes, occupancy and stationary distributions."""
+
+from jaxdp.analysis.distributions import occupancy, stationary_distribution
+from jaxdp.analysis.simulation import Episodes, simulate
+
+__all__ = ["Episodes", "occupancy", "simulate", "stationary_distribution"]

@@ -1,0 +1,76 @@
+"""One random step of a model."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import register_dataclass
+
+from jaxdp.analysis.lottery import NOWHERE, Lottery, entry_of, lottery
+from jaxdp.models.arrays import Array
+from jaxdp.models.base import MDP
+from jaxdp.models.process import Process, TableProcess
+from jaxdp.models.reductions import gather
+from jaxdp.models.rows import DenseRows
+
+
+class Step(NamedTuple):
+    """What happened in n independent steps."""
+
+    next_states: Array  # -1 where the row's missing probability ended the episode
+    rewards: Array
+    ended: Array
+    outcomes: Array  # the position of the outcome in the model's storage
+
+
+@register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """A model without batch axes, made ready for drawing. It checks none of its arguments."""
+
+    mdp: MDP
+    process: Process
+    stored: Lottery | None  # None if rows are computed when they are needed
+
+    @classmethod
+    def of(cls, mdp: MDP, only: Array | None = None) -> "Sampler":
+        """Prepare all rows, or ``only[S]`` one action in each state."""
+        process = mdp.process() if only is None else mdp.process().under(only)
+        if isinstance(process, TableProcess):
+            return cls(mdp, process, lottery(process.table.rows, process.table.leaks))
+        return cls(mdp, process, None)
+
+    def allowed(self, states: Array) -> Array:
+        """``[n] -> [n, A]``."""
+        return self.process.block(states).rewards != -jnp.inf
+
+    def is_terminal(self, states: Array) -> Array:
+        terminal = self.process.terminal
+        return jnp.zeros(states.shape, bool) if terminal is None else gather(terminal, states)
+
+    def step(self, states: Array, actions: Array, uniforms: Array) -> Step:
+        """Take ``actions[n]`` in non-terminal ``states[n]``, given ``uniforms[n]`` in [0, 1)."""
+        process = self.process
+        columns = actions if process.num_actions > 1 else jnp.zeros_like(actions)
+        if isinstance(process, TableProcess) and self.stored is not None:
+            rewards = entry_of(process.table.rewards, states, columns)
+            outcomes, reached = self.stored.draw(states * process.num_actions + columns, uniforms)
+        else:
+            block = process.block(states).under(columns)
+            rewards, rows = block.rewards[:, 0], jnp.arange(states.size, dtype=np.int32)
+            outcomes, reached = lottery(block.rows, block.leaks).draw(rows, uniforms)
+        leaked = reached == NOWHERE
+        drawn = self.mdp.outcome_rewards(states, actions, outcomes)
+        if drawn is not None:
+            # An expected reward that is not finite marks a forbidden action or an invalid row.
+            rewards = jnp.where(jnp.isfinite(rewards), jnp.where(leaked, 0, drawn), rewards)
+        return Step(reached, rewards, leaked | self.is_terminal(jnp.maximum(reached, 0)), outcomes)
+
+
+def draw_starts(start: Array, uniforms: Array) -> Array:
+    """First states ``[n]``, from one state or from a distribution ``[S]``."""
+    if start.ndim == 0:
+        return jnp.full(uniforms.shape, start, np.int32)
+    row = jnp.zeros(uniforms.shape, np.int32)
+    return lottery(DenseRows(start[None, None]), None).draw(row, uniforms)[1]
