@@ -1,6 +1,9 @@
 """Dynamic programming for finite Markov decision processes, with true error bounds."""
 
+from jaxdp import learning
+from jaxdp.analysis import Episodes, occupancy, simulate, stationary_distribution
 from jaxdp.api.operators import bellman_backup, greedy_policy, q_values
+from jaxdp.api.soft import soft_value_iteration
 from jaxdp.api.solvers import (
     evaluate_policy,
     modified_policy_iteration,
@@ -19,6 +22,7 @@ __all__ = [
     "MDP",
     "ConvergenceError",
     "DenseMDP",
+    "Episodes",
     "FunctionMDP",
     "Options",
     "Solution",
@@ -32,13 +36,18 @@ __all__ = [
     "from_quantecon",
     "from_table",
     "greedy_policy",
+    "learning",
     "load",
     "modified_policy_iteration",
+    "occupancy",
     "policy_iteration",
     "q_values",
     "save",
+    "simulate",
+    "soft_value_iteration",
     "solve",
     "stack",
+    "stationary_distribution",
     "to_gymnasium",
     "value_iteration",
 ]
