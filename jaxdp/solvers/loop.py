@@ -15,7 +15,8 @@ from jaxdp.models.process import Process
 from jaxdp.solvers.solution import Solution, Status
 
 # One member's traced settings. All algorithms get "tol" (NaN for the default) and
-# "max_iterations"; "policy", if there, is followed instead of optimising.
+# "max_iterations"; "policy", if there, is followed instead of optimising, and "unrestricted" is
+# then the process with all its actions.
 Arguments = dict[str, Any]
 
 
@@ -88,6 +89,7 @@ class Run:
     @classmethod
     def of(cls, algorithm: Algorithm, process: Process, arguments: Arguments, dtype: Any) -> "Run":
         if "policy" in arguments:
+            arguments = {**arguments, "unrestricted": process}
             process = following(process, arguments["policy"])
         return cls(
             algorithm, algorithm.prepare(process, arguments), arguments, dtype, process.dtype
@@ -117,7 +119,7 @@ class Run:
         fields = self.algorithm.answer(self.context, state.iterate)
         if "policy" in self.arguments:
             fields["policy"] = self.arguments["policy"]
-        fields["error_bound"] = state.error_bound
+        fields.setdefault("error_bound", state.error_bound)
         for name, field in fields.items():
             if jnp.issubdtype(field.dtype, jnp.floating):
                 fields[name] = field.astype(self.dtype)
