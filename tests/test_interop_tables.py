@@ -84,6 +84,7 @@ def test_other_headers():
         (CLEAN.replace("bad,0.5", "bad,0.4"), "state 'good', action 'wait' .* sum to 0.9,"),
         (CLEAN.replace("sell,bad", "sell,Bad"), "'Bad' in row 2, a state with no rows"),
         (CLEAN.replace("-1", "-inf"), "state 'bad' .* every action"),
+        (CLEAN.replace("good,sell", "Good,sell"), "'Good' in row 2, but the table also has 'good'"),
         (CLEAN.splitlines()[0], "no rows"),
         (NUMBERED.replace("1,go", "01,go").replace("go,1", "go,01"), "'01' in row 0.*dtype=str"),
     ],
@@ -139,3 +140,49 @@ def test_one_long_row_pads_no_other():
     mdp = jaxdp.from_table(frame, 0.5)
     assert mdp.sweep_entries < 3 * size
     assert mdp.rewards[0, 0] == pytest.approx((size - 1) / 2)
+
+
+LOG = """State,Action,Reward,Next state,Done
+20,go,1,10,False
+20,go,3,10,False
+20,go,2,,True
+10,rest,-1,10,False
+"""
+
+
+def test_logged_experience_gives_a_labelled_model():
+    experience = jaxdp.interop.experience_from_table(read(LOG))
+    assert (
+        repr((experience.labels.states, experience.labels.actions)) == "((10, 20), ('go', 'rest'))"
+    )
+    assert experience.visits.tolist() == [[0, 1], [3, 0]]
+    frame = jaxdp.solve(experience.to_mdp(0.5, feasible=experience.visits > 0)).to_pandas()
+    np.testing.assert_allclose(frame["value"].loc[[10, 20]], [-2, 4 / 3], atol=1e-6)
+    assert frame["action"].tolist() == ["rest", "go"]
+
+
+def test_logs_with_shared_labels_can_be_pooled():
+    whole = jaxdp.interop.experience_from_table(read(LOG))
+    part = jaxdp.interop.experience_from_table(read(LOG).tail(1), labels=whole.labels)
+    assert (whole + part).visits.tolist() == [[0, 2], [3, 0]]
+    with pytest.raises(ValueError, match="'Action' has 'run' in row 3, which is not among"):
+        jaxdp.interop.experience_from_table(read(LOG.replace("rest", "run")), labels=whole.labels)
+    with pytest.raises(ValueError, match="'Next state' is blank in row 2"):
+        jaxdp.interop.experience_from_table(read(LOG.replace("True", "False")))
+
+
+def test_labels_that_differ_only_in_case_must_be_meant():
+    log = read(LOG.replace("rest", "GO"))
+    with pytest.raises(ValueError, match="'GO' in row 3, but the table also has 'go'"):
+        jaxdp.interop.experience_from_table(log)
+    labels = jaxdp.interop.Labels([20, 10], ["GO", "go"])
+    assert jaxdp.interop.experience_from_table(log, labels=labels).visits.tolist() == [
+        [0, 3],
+        [1, 0],
+    ]
+    assert jaxdp.from_table(read(CLEAN.replace("bad", "Good")), 0.9).num_states == 2
+
+
+def test_given_labels_set_the_order():
+    labels = jaxdp.interop.Labels(["bad", "good"], ["sell", "wait"])
+    assert jaxdp.from_table(read(CLEAN), 0.9, labels=labels).rewards.tolist() == [[0, -1], [10, 5]]

@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ class Columns:
     """
 
     def __init__(
-        self, frame: Any, wanted: dict[str, Hashable | None], usual: dict[str, Sequence[str]]
+        self, frame: Any, wanted: dict[str, Hashable | None], usual: Mapping[str, Sequence[str]]
     ) -> None:
         import pandas as pd
 
@@ -31,6 +31,7 @@ class Columns:
         self._rows = frame.index
         if levels:
             frame = frame.reset_index(levels)
+        self._excused: dict[str, np.ndarray] = {}
         positions = {}
         for role, header in wanted.items():
             choices = usual[role] if header is None else [header]
@@ -65,9 +66,13 @@ class Columns:
                 f"column {self._headers[role]!r} has {cell!r} in {self.row(position)}, {problem}"
             )
 
+    def allow_blanks(self, role: str, rows: np.ndarray) -> None:
+        """Let these rows go without a label in this column; `numbered` gives them -1."""
+        self._excused[role] = rows
+
     def _filled(self, role: str, hint: str = "") -> Any:
         cells = self._cells[role]
-        for position in np.flatnonzero(cells.isna())[:1]:
+        for position in np.flatnonzero(cells.isna() & ~self._excused.get(role, np.False_))[:1]:
             raise ValueError(
                 f"column {self._headers[role]!r} is blank in {self.row(position)}{hint}"
             )
@@ -104,7 +109,10 @@ class Columns:
 
         hint = "; if the file says None or NA there, read it with keep_default_na=False"
         factors = {role: pd.factorize(self._filled(role, hint)) for role in roles}
-        own = {role: distinct.tolist() for role, (_, distinct) in factors.items()}
+        own = {
+            role: (_restore(distinct) if (codes < 0).any() else distinct).tolist()
+            for role, (codes, distinct) in factors.items()
+        }
         parsed = {x for role in roles if self._cells[role].dtype.kind in "iuf" for x in own[role]}
         if parsed:
             own = {role: self._matched(role, own[role], factors[role][0], parsed) for role in roles}
@@ -113,7 +121,7 @@ class Columns:
             labels.sort()
         number = {label: position for position, label in enumerate(labels)}
         return labels, [
-            np.array([number[label] for label in own[role]])[factors[role][0]] for role in roles
+            np.array([*map(number.get, own[role]), -1])[factors[role][0]] for role in roles
         ]
 
     def _matched(self, role: str, labels: list, codes: np.ndarray, parsed: set) -> list:
@@ -124,7 +132,7 @@ class Columns:
         unclear = [label not in spelled and _number(label) in parsed for label in labels]
         self.refuse(
             role,
-            np.array(unclear)[codes],
+            np.array([*unclear, False])[codes],
             "as text, while another column has the same label as a number; "
             "read the file with dtype=str to keep every label as it is written",
         )
@@ -182,7 +190,7 @@ def _tidy(cells: Any) -> Any:
 
 def _restore(cells: Any) -> Any:
     """Undo pandas' widening of integers to floats, which a blank row causes."""
-    if cells.dtype == np.float64 and ((cells % 1 == 0) & (cells.abs() < 2**53)).all():
+    if cells.dtype == np.float64 and ((cells % 1 == 0) & (abs(cells) < 2**53)).all():
         return cells.astype(np.int64)
     return cells
 

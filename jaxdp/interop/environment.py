@@ -26,7 +26,7 @@ class ModelEnv(gymnasium.Env):
         self.mdp = mdp
         self.observation_space = gymnasium.spaces.Discrete(mdp.num_states)
         self.action_space = gymnasium.spaces.Discrete(mdp.num_actions)
-        self.spec = EnvSpec("jaxdp/Model-v0", entry_point=lambda: ModelEnv(mdp, start))
+        self.spec = EnvSpec("jaxdp/Model-v0", entry_point=lambda **_: ModelEnv(mdp, start))
         with precision_of(mdp.dtype):
             self._sampler = jax.jit(Sampler.of)(mdp)
         terminal = self._sampler.process.terminal
@@ -62,7 +62,7 @@ class ModelEnv(gymnasium.Env):
         if not self._over:
             uniform = self.np_random.random(dtype=self.mdp.dtype)
             with precision_of(self.mdp.dtype):
-                step = _step(self._sampler, np.int32([self._state, action]), uniform)
+                step = _step(self._sampler, np.array([self._state, action], np.int32), uniform)
             state, paid, ended, self._allowed = map(np.asarray, step)
             self._state, reward, self._over = int(state), float(paid), bool(ended)
         info = {"action_mask": self._allowed.astype(np.int8), "action": action}

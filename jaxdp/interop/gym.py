@@ -28,7 +28,7 @@ _HARMLESS = (
 )
 
 
-def from_gymnasium(env: Any, discount: Array) -> DenseMDP | SparseMDP:
+def from_gymnasium(env: Any, discount: Array) -> MDP:
     """The model of an environment that has a ``P`` table, or the batch of a list of them.
 
     ``P[state][action]`` lists (probability, next state, reward, terminated). States and actions

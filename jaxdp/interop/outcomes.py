@@ -73,7 +73,7 @@ def build_model(
 
     lengths = np.bincount(pairs, minlength=size).reshape(shape)
     paid = rewards[kept].astype(dtype) if by_transition else None
-    table = {"rewards": means, "reward_per": "action"}
+    table: dict = {"rewards": means, "reward_per": "action"}
     model = SparseMDP(**table | tabulate(lengths, successors, probabilities, paid), **options)
     # Dense rows would merge two rewards for one successor into their mean.
     full = 2 * len(pairs) > size * shape[0]

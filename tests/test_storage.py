@@ -1,0 +1,166 @@
+import dataclasses
+import datetime
+import decimal
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+import jaxdp
+from jaxdp import archive
+from jaxdp.models.labels import Labels
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def dense(dtype=np.float64, discount=0.9, **options):
+    rng = np.random.default_rng(0)
+    transitions = rng.dirichlet(np.ones(3), (3, 2)).astype(dtype)
+    return jaxdp.DenseMDP(transitions, rng.normal(size=(3, 2)).astype(dtype), discount, **options)
+
+
+def ragged():
+    size = 3000
+    matrix = sparse.vstack([np.full((1, size), 1 / size), sparse.eye_array(size - 1, size)])
+    mdp = jaxdp.SparseMDP.from_scipy(matrix.tocsr(), np.ones((size, 1)), 0.9)
+    assert mdp.overflow is not None
+    return mdp
+
+
+MODELS = {
+    "dense": dense,
+    "float32": lambda: dense(np.float32, 0.99999),
+    "float32 discounts": lambda: dense(np.float32, np.linspace(0, 1, 1000)),
+    "masks": lambda: dense(terminal=[0, 0, 1], feasible=[[1, 0], [1, 1], [0, 0]]),
+    "episodic": lambda: jaxdp.DenseMDP([[[0.5]]], [3], 1.0, episodic=True, reward_per="state"),
+    "shared": lambda: dense().replace(rewards=np.ones((4, 1, 3, 2)), discount=[0.5, 0.6]),
+    "sparse": lambda: (
+        dense().replace(rewards=np.ones((3, 2, 3)), reward_per="transition").to_sparse()
+    ),
+    "padded": lambda: jaxdp.stack([dense().to_sparse(), jaxdp.DenseMDP([[[1]]], [[1]], 0.5)]),
+    "ragged": ragged,
+}
+
+
+def assert_identical(loaded, original):
+    assert jax.tree.structure(loaded) == jax.tree.structure(original)
+    for ours, theirs in zip(jax.tree.leaves(loaded), jax.tree.leaves(original), strict=True):
+        np.testing.assert_array_equal(np.asarray(ours), np.asarray(theirs), strict=True)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "saved"
+
+
+@pytest.mark.parametrize("build", MODELS.values(), ids=MODELS)
+def test_models_come_back_bit_for_bit(build, path):
+    jaxdp.save(path, build())
+    assert os.listdir(path.parent) == ["saved"]
+    assert_identical(jaxdp.load(path), build())
+
+
+def test_solutions_come_back_with_their_optional_fields(path):
+    plain = jaxdp.Solution(
+        np.float32([1, 2]), np.int32([0, 1]), np.float32(0), np.int32(3), np.True_, np.int8(0)
+    )
+    optional = [field.name for field in dataclasses.fields(plain) if field.default is None]
+    full = plain.replace(**dict.fromkeys(optional, np.ones(2)) | {"labels": Labels("ab", "xy")})
+    for solution in (plain, full):
+        jaxdp.save(str(path), solution)
+        assert_identical(jaxdp.load(str(path)), solution)
+
+
+def test_labels_keep_their_types(path):
+    names = [
+        ["007", 7, "7"],
+        [1.5, float("inf"), 2**70],
+        [True, None, "NaN"],
+        ["", "é\0", b"\xff"],
+        [(1, ("a", 2.0)), (), decimal.Decimal("1.10")],
+        [datetime.date(2020, 1, 2), datetime.datetime(2020, 1, 2, 3), datetime.timedelta(1, 2)],
+        [pd.Timestamp("2020-01-02"), pd.Period("2020Q1"), pd.Interval(0.5, 1.0)],
+    ]
+    for states in names:
+        jaxdp.save(path, dense().with_labels(Labels(states, "xy")))
+        assert repr(jaxdp.load(path).labels.states) == repr(tuple(states))
+    with pytest.raises(TypeError, match="cannot be saved"):
+        jaxdp.save(path, dense().with_labels(Labels([1, 2, object()], "xy")))
+
+
+def test_numpy_alone_reads_a_file(path):
+    jaxdp.save(path, dense())
+    with np.load(path, allow_pickle=False) as file:
+        assert (file["jaxdp_kind"], file["jaxdp_version"]) == ("DenseMDP", 1)
+        np.testing.assert_array_equal(file["transitions"], dense().transitions)
+
+
+def test_a_truncated_or_damaged_file_never_gives_another_model(path):
+    jaxdp.save(path, dense())
+    whole = path.read_bytes()
+    for size in range(0, len(whole), 17):
+        path.write_bytes(whole[:size])
+        with pytest.raises(ValueError, match="truncated"):
+            jaxdp.load(path)
+    for place in range(0, len(whole), 3):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :])
+        try:
+            loaded = jaxdp.load(path)
+        except ValueError:
+            continue
+        assert_identical(loaded, dense())
+
+
+def test_foreign_and_newer_files_are_refused(tmp_path):
+    path = tmp_path / "other.npz"
+    header = {"jaxdp_kind": "DenseMDP", "jaxdp_version": 1}
+    for entries, message in [
+        ({"values": [1, 2]}, "not a jaxdp file"),
+        (header | {"jaxdp_version": 2}, "version 2.*upgrade"),
+        (header | {"jaxdp_kind": "checkpoint"}, "holds a checkpoint"),
+        (header, "not hold a valid DenseMDP"),
+        (header | {"rewards": np.array([{}])}, "allow_pickle"),
+    ]:
+        np.savez(path, **entries)
+        with pytest.raises(ValueError, match=message):
+            jaxdp.load(path)
+    path.write_text("state,action\n")
+    with pytest.raises(ValueError, match="not a jaxdp file"):
+        jaxdp.load(path)
+
+
+def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
+    def full(_):
+        raise OSError("No space left on device")
+
+    jaxdp.save(path, dense())
+    with pytest.raises(ValueError, match="allow_pickle"):
+        archive.write(path, "DenseMDP", {"fine": np.ones(9), "pickled": np.array([{}])})
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        jaxdp.save(path, dense(discount=0.5))
+    assert os.listdir(path.parent) == ["saved"]
+    assert_identical(jaxdp.load(path), dense())
+
+
+def test_overwriting_keeps_links_and_permissions(path):
+    path.touch(0o600)
+    link = path.with_name("link")
+    link.symlink_to(path)
+    jaxdp.save(link, dense())
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert_identical(jaxdp.load(path), dense())
+
+
+def test_what_cannot_be_saved(path):
+    with pytest.raises(TypeError, match="not a dict"):
+        jaxdp.save(path, {})
+    with pytest.raises(TypeError, match="path comes first"):
+        jaxdp.save(dense(), path)
+    with pytest.raises(FileNotFoundError, match="no directory"):
+        jaxdp.save(path / "below", dense())
