@@ -65,11 +65,14 @@ def float_dtype(*fields: Any) -> np.dtype:
 
 def on_host(array: Array) -> Array:
     """A NumPy view of a JAX array wherever that costs no transfer; anything else as it is."""
-    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
-        devices = array.devices()
-        if devices == {jax.local_devices(backend="cpu")[0]}:
-            return np.asarray(array)
-    return array
+    if array is None or isinstance(array, np.ndarray | np.generic | jax.core.Tracer):
+        return array
+    return np.asarray(array) if array.sharding.device_set == {_host()} else array
+
+
+@functools.cache
+def _host() -> Any:
+    return jax.local_devices(backend="cpu")[0]
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -118,7 +121,7 @@ def adopt(array: Array) -> Array:
     with jax.core.eval_context(), jax.enable_x64(True):
         if jax.default_backend() != "cpu":
             # It may exceed the accelerator's memory: execution moves what it needs.
-            return jax.device_put(array, jax.local_devices(backend="cpu")[0], may_alias=True)
+            return jax.device_put(array, _host(), may_alias=True)
         return jax.device_put(array, may_alias=True)
 
 

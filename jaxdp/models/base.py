@@ -174,8 +174,9 @@ class MDP(abc.ABC):
         discount = as_array("discount", discount)
         shape = common_batch_shape({**batches, "discount": discount.shape})
         if is_traced(discount):
+            discount = discount.astype(jnp.promote_types(discount.dtype, dtype))
             discount = jnp.where((discount >= 0) & (discount <= 1), discount, jnp.nan)
-            exact = jnp.broadcast_to(discount, shape)
+            exact: Array = jnp.broadcast_to(discount, shape)
             undiscounted = True
         else:
             discount = np.asarray(discount, np.float64)
@@ -230,8 +231,22 @@ class MDP(abc.ABC):
 
         leaves, structure = jax.tree.flatten(self)
         with jax.enable_x64(True):
-            model = structure.unflatten(map(members, leaves, self.member_ranks()))
+            model = jax.tree.unflatten(structure, map(members, leaves, self.member_ranks()))
         return model._with(labels=self.labels)
+
+    def vmap_axes(self) -> Self:
+        """``in_axes`` for ``jax.vmap`` over the first batch axis: None for the shared fields."""
+        shape = self.batch_shape
+        if not shape:
+            raise ValueError("this model has no batch axes")
+        leaves, structure = jax.tree.flatten(self)
+        ranks = zip(leaves, self.member_ranks(), strict=True)
+        return jax.tree.unflatten(structure, 0 if x.ndim - n == len(shape) else None for x, n in ranks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As NumPy arrays: JAX would unpickle its own float64 as float32 while x64 is off.
+        children, static = self._flatten()
+        return _unpickle, (type(self), static, jax.tree.map(np.asarray, children), self.labels)
 
     def __repr__(self) -> str:
         if not hasattr(self._discount, "shape"):
@@ -242,6 +257,10 @@ class MDP(abc.ABC):
         elif not is_traced(self._discount):
             parts.append(f"discount={float(self.exact_discount()):.7g}")
         return f"{type(self).__name__}({', '.join(parts)}, {self.dtype})"
+
+
+def _unpickle(form: type[MDP], static: Any, children: Any, labels: Labels | None) -> MDP:
+    return form._unflatten(static, jax.tree.map(adopt, children)).with_labels(labels)
 
 
 def cancellation_in_use(rewards: Array, terminal: Array | None, cancelled: Array) -> Array:

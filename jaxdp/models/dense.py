@@ -75,8 +75,8 @@ class DenseMDP(TableMDP):
             "transitions", describe_row(at), entry(transitions, at, 1), np.arange(size), size
         )
 
-    def replace(self, **changes: Any) -> Self:
-        model = super().replace(**changes)
+    def _with(self, **fields: Any) -> Self:
+        model = super()._with(**fields)
         if model._probabilities is self._probabilities:
             model._set(_packed=self.__dict__.setdefault("_packed", []))
         return model
@@ -90,8 +90,7 @@ class DenseMDP(TableMDP):
             if is_traced(self) or not isinstance(on_host(self._probabilities), np.ndarray):
                 return self
             mostly_zero = _GATHER_COST * np.asarray(self._terms).max() <= self.num_states
-            shared = self.reward_per == "transition" and self._rewards.ndim < len(self._table_shape)
-            self._set(_fastest=self.to_sparse() if mostly_zero and not shared else None)
+            self._set(_fastest=self.to_sparse() if mostly_zero else None)
         return self.__dict__["_fastest"] or self
 
     def to_dense(self) -> "DenseMDP":

@@ -109,7 +109,7 @@ class FunctionMDP(MDP):
                 raise ValueError(f"{name} has shape {leaf.shape}, so not {count} batch axes")
             leaves.append(adopt(private_copy(leaf, _stored_type(name, leaf, dtype))))
             ranks.append(leaf.ndim - count)
-        self._set(_params=structure.unflatten(leaves), _ranks=tuple(ranks))
+        self._set(_params=jax.tree.unflatten(structure, leaves), _ranks=tuple(ranks))
 
     def _batches(self) -> dict[str, tuple[int, ...]]:
         named = zip(jax.tree.leaves_with_path(self._params), self._ranks, strict=True)
@@ -120,7 +120,7 @@ class FunctionMDP(MDP):
 
     def _member_types(self) -> Any:
         leaves, structure = jax.tree.flatten(self._params)
-        return structure.unflatten(
+        return jax.tree.unflatten(structure, 
             jax.ShapeDtypeStruct(leaf.shape[leaf.ndim - rank :], leaf.dtype)
             for leaf, rank in zip(leaves, self._ranks, strict=True)
         )
@@ -188,7 +188,7 @@ class FunctionMDP(MDP):
             **{name: getattr(self._rule, name) for name in names},
             "discount": self._own_discount(batches),
             "params": self.params,
-            "batch_axes": jax.tree.structure(self._params).unflatten(map(len, batches.values())),
+            "batch_axes": jax.tree.unflatten(jax.tree.structure(self._params), map(len, batches.values())),
         }
 
     def replace(self, **changes: Any) -> Self:
@@ -266,7 +266,7 @@ def _stored_type(name: str, leaf: Array, dtype: np.dtype) -> Any:
 def _member(params: Any, ranks: tuple[int, ...], index: tuple[Array, ...]) -> Any:
     leaves, structure = jax.tree.flatten(params)
     owns = (leaf.shape[: leaf.ndim - rank] for leaf, rank in zip(leaves, ranks, strict=True))
-    return structure.unflatten(
+    return jax.tree.unflatten(structure, 
         leaf[tuple(i % size for i, size in zip(index[len(index) - len(own) :], own, strict=True))]
         for leaf, own in zip(leaves, owns, strict=True)
     )

@@ -81,7 +81,7 @@ class GeneratedProcess(Process):
         rows = self.rule.rows(self.params, states, actions, self.dtype, merge)
         if payoffs is None:
             payoffs = self.rule.payoffs(self.params, states, actions, self.dtype)[:2]
-        block = Block(rows, *payoffs, ends)
+        block = Block(rows, payoffs[0], payoffs[1], ends)
         return block if policy is None or self._follows_actions else block.under(policy)
 
     def map_blocks(self, function: Callable[..., T], *per_state: Any) -> T:
@@ -132,5 +132,5 @@ def generate(rule: Rule, params: Any, discount: Array, complement: Array) -> Pro
     cancellation = jnp.zeros((), dtype) if cancelled is None else cancelled.max()
     constants = Constants(discount, complement, jnp.int32(rule.width), cancellation)
     if rows is not None:
-        return TableProcess(constants, Block(rows, *payoffs, ends))
+        return TableProcess(constants, Block(rows, payoffs[0], payoffs[1], ends))
     return GeneratedProcess(constants, params, ends, payoffs, None, rule)

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -31,7 +30,7 @@ class StateGrid:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def index(self, coordinates: Array | Sequence[Array]) -> Array:
+    def index(self, coordinates: Array) -> Array:
         """``[..., D]``, or a tuple of D arrays that broadcast, ``-> [...]``."""
         if not isinstance(coordinates, tuple | list):
             coordinates = [coordinates[..., axis] for axis in range(coordinates.shape[-1])]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.models.arrays import Array, chunks, empty, in_parallel
+from jaxdp.models.arrays import Array, chunks, empty, in_parallel, is_traced
 from jaxdp.models.reductions import fused_sum
 from jaxdp.models.validation import COMPLETE, INVALID, classify_rows
 
@@ -22,6 +22,7 @@ def normalise(rows: Array, dtype: Any, episodic: bool) -> Normalised:
     """A private copy of ``rows[..., S, A, K]``, with what each row is."""
     if isinstance(rows, jax.Array):
         probabilities, kinds = _normalise_on_device(rows, dtype, episodic, rows.dtype)
+        kinds = kinds if episodic else unless_zero(kinds)
         return Normalised(probabilities, kinds, np.int32(rows.shape[-1]))
 
     width = rows.shape[-1]
@@ -53,8 +54,14 @@ def normalise(rows: Array, dtype: Any, episodic: bool) -> Normalised:
 
     in_parallel(work, chunks(len(target), width))
     most = terms.reshape(*rows.shape[:-3], -1).max(-1).astype(np.int32)
-    needed = episodic or kinds.any()
-    return Normalised(copy, kinds.reshape(rows.shape[:-1]) if needed else None, most)
+    kinds = kinds.reshape(rows.shape[:-1])
+    return Normalised(copy, kinds if episodic else unless_zero(kinds), most)
+
+
+def unless_zero(flags: Array) -> Array | None:
+    """None if the flags are known to be all zero, which spares their memory and their checks."""
+    found = flags.any()
+    return flags if is_traced(found) or found else None
 
 
 def row_sums(block: np.ndarray, dtype: Any = np.float64) -> np.ndarray:
@@ -84,6 +91,8 @@ def _rescale(block: np.ndarray, mass: np.ndarray, complete: np.ndarray) -> None:
 
 def normalise_in_jax(rows: Array, dtype: Any, episodic: bool, source: Any) -> tuple[Array, Array]:
     """The probabilities and kinds of `normalise`, for ``rows[..., K]`` once of type ``source``."""
+    if source == np.float64:
+        source = dtype
     rows = rows.astype(dtype)
     fixed = jax.lax.stop_gradient(rows)
     # A long row must be added pairwise, or its rounding would exceed what is forgiven.
@@ -111,7 +120,7 @@ def clamp_successors(successors: Array, num_states: int) -> tuple[Array, Array |
     """A private int32 copy in which all that is no state became 0, and a mask of those places."""
     if isinstance(successors, jax.Array):
         known = is_state(successors, num_states)
-        return jnp.where(known, successors, 0).astype(np.int32), ~known
+        return jnp.where(known, successors, 0).astype(np.int32), unless_zero(~known)
 
     copy = empty(successors.shape, np.int32)
     source, target = successors.reshape(-1), copy.reshape(-1)

@@ -9,12 +9,6 @@ import numpy as np
 from jaxdp.models.arrays import Array, chunks, empty, in_parallel, namespace
 
 
-def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    array = empty(shape, dtype)
-    array.fill(0)
-    return array
-
-
 def places_in_rows(rows: np.ndarray, count: int) -> np.ndarray:
     """For ascending row numbers below ``count``, each entry's position within its row."""
     lengths = np.bincount(rows, minlength=count)
@@ -30,12 +24,15 @@ def pack(dense: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
     def work(part: slice) -> None:
         block = source[part]
         found = np.flatnonzero(block != 0)
+        targets = [table.reshape(-1, width)[part].reshape(-1) for table in (columns, values)]
+        entries = block.take(found)
+        found = found.astype(np.int32)
         rows = found // block.shape[1]
-        slots = rows * width + places_in_rows(rows, len(block))
-        for table, entries in (columns, found - rows * block.shape[1]), (values, block.take(found)):
-            target = table.reshape(-1)[part.start * width : part.stop * width]
-            target.fill(0)
-            target[slots] = entries
+        slots: Any = slice(None)
+        if found.size < len(block) * width:
+            slots = rows * width + places_in_rows(rows, len(block))
+            targets[0][:] = targets[1][:] = 0
+        targets[0][slots], targets[1][slots] = found - rows * block.shape[1], entries
 
     in_parallel(work, chunks(*source.shape))
     return columns, values

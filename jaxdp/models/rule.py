@@ -121,7 +121,7 @@ class Rule:
 
         It runs under ``vmap``, so whatever does not depend on the pair is computed once.
         """
-        each = jax.vmap(lambda *pair: function(self.outcomes(*pair, params)), (None, 0))
+        each = jax.vmap(lambda s, a: function(self.outcomes(s, a, params)), (None, 0))
         if actions is None:
             return jax.vmap(each, (0, None))(states, jnp.arange(self.num_actions, dtype=jnp.int32))
         return jax.vmap(each)(states, actions.astype(jnp.int32))

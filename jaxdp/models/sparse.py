@@ -12,7 +12,7 @@ import numpy as np
 from jaxdp.models import ragged
 from jaxdp.models.arrays import Array, adopt, as_array, for_user, namespace, on_host, precision_of
 from jaxdp.models.dense import DenseMDP
-from jaxdp.models.normalise import clamp_successors, normalise
+from jaxdp.models.normalise import clamp_successors, normalise, unless_zero
 from jaxdp.models.packing import take_columns, unpack
 from jaxdp.models.rows import Overflow, Rows, SparseRows
 from jaxdp.models.table import RewardPer, RowError, TableMDP
@@ -263,5 +263,5 @@ class SparseMDP(TableMDP):
 def _strays(unknown: Array | None, probabilities: Array) -> Array | None:
     if unknown is None:
         return None
-    strays = namespace(unknown, probabilities).logical_and(unknown, probabilities > 0)
-    return None if isinstance(strays, np.ndarray) and not strays.any() else strays.any(-1)
+    strays = unless_zero(namespace(unknown, probabilities).logical_and(unknown, probabilities > 0))
+    return None if strays is None else strays.any(-1)

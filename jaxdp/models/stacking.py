@@ -88,7 +88,7 @@ def _stack_functions(models: Sequence[Any]) -> MDP:
         _join(leaves, rank, first.batch_shape, share=place < len(ranks) - 2)
         for place, (leaves, rank) in enumerate(zip(columns, ranks, strict=True))
     ]
-    return jax.tree.structure(first).unflatten(fields)
+    return jax.tree.unflatten(jax.tree.structure(first), fields)
 
 
 def _in_one_form(models: Sequence[Any], widen: bool) -> list[Any]:

@@ -279,7 +279,8 @@ class TableMDP(MDP):
     def outcome_rewards(self, states: Array, actions: Array, outcomes: Array) -> Array | None:
         if self.reward_per != "transition":
             return None
-        return self._rewards[states, actions, outcomes]
+        with precision_of(self.dtype):
+            return self._rewards[states, actions, outcomes]
 
     def _renormalise(self) -> None:
         divisor = self._divisor(self._probabilities.sum(-1))

@@ -53,5 +53,5 @@ def tandem_queue(
 
     holding = real("holding_cost", holding_cost, 2) * (first + second)[:, None]
     effort = real("fast_cost", fast_cost, 2) * is_fast.sum(0)
-    mdp = SparseMDP(successors, probabilities, -(holding + effort), discount)
+    mdp = SparseMDP(successors, probabilities, -(holding + effort), discount, reward_per="action")
     return mdp if sparse else mdp.to_dense()

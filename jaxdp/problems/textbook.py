@@ -85,7 +85,7 @@ def forest(
         + real("cut_reward", cut_reward, 2) * (oldest & cut)
         + ((age > 0) & ~oldest & cut)
     )
-    return DenseMDP(transitions, rewards, discount)
+    return DenseMDP(transitions, rewards, discount, reward_per="action")
 
 
 def gambler(

@@ -1,0 +1,190 @@
+"""Function models, against the tables that NumPy builds from the same formulas."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxdp
+from jaxdp import FunctionMDP
+from jaxdp.models import generated
+from jaxdp.models.process import TableProcess
+
+S, A, K = 7, 3, 12
+VALUES = np.sqrt(np.arange(S))
+DEMAND = np.arange(K, 0, -1) / (K * (K + 1) / 2)
+PARAMS = {"demand": DEMAND, "price": 2.0}
+
+
+def shop(stock, order, params):
+    """It overfills where `fits` forbids the order."""
+    sold = jnp.minimum(jnp.arange(K), stock)
+    return stock - sold + order, params["demand"], params["price"] * sold - order
+
+
+def fits(stock, order, params):
+    return stock + order < S
+
+
+def closed(stock, params):
+    return stock == 0
+
+
+def model(params=PARAMS, **options):
+    return FunctionMDP(shop, S, A, 0.9, params, feasible=fits, terminal=closed, **options)
+
+
+def expected(price=2.0):
+    q = np.full((S, A), -np.inf)
+    for stock, order in np.ndindex(S, A):
+        sold = np.minimum(np.arange(K), stock)
+        if stock + order < S:
+            q[stock, order] = DEMAND @ (price * sold - order + 0.9 * VALUES[stock - sold + order])
+    q[0] = 0
+    return q
+
+
+def lookahead(process):
+    values = jnp.asarray(VALUES, process.dtype)
+    return process.map_blocks(lambda block: block.lookahead(values, process.constants.discount))
+
+
+@pytest.fixture(params=["table", "payoffs", "nothing"])
+def stored(request, monkeypatch):
+    """Make a small model behave as larger ones do, in blocks of 3, 3 and 1 states."""
+    if request.param != "table":
+        monkeypatch.setattr(generated, "BLOCK_ENTRIES", 3 * A * K)
+        monkeypatch.setattr(generated, "_CACHE_BYTES", 0)
+    if request.param == "nothing":
+        monkeypatch.setattr(generated, "_TABLE_BYTES", 0)
+    return request.param
+
+
+def test_process_and_its_chains(stored):
+    actions = np.array([0, 2, 1, 2, 0, 1, 0], np.int32)
+    weights = (np.eye(A)[actions] + np.eye(A)[0]) / 2
+
+    def everything(mdp):
+        process = mdp.process()
+        assert isinstance(process, TableProcess) == (stored == "table")
+        chains = [lookahead(process.under(jnp.asarray(p)))[:, 0] for p in (actions, weights)]
+        block = process.block(jnp.array([5, 2]))
+        assert block.rows.successors.shape == (2, A, K)
+        return lookahead(process), *chains, block.lookahead(jnp.asarray(VALUES), 0.9)
+
+    with jax.enable_x64(True):
+        found = jax.jit(everything)(model())
+    q = expected()
+    chosen = q[np.arange(S), actions]
+    for mine, theirs in zip(found, [q, chosen, (chosen + q[:, 0]) / 2, q[[5, 2]]], strict=True):
+        assert_allclose(mine, theirs, rtol=1e-14)
+
+
+@pytest.mark.parametrize("stored", ["payoffs"], indirect=True)
+def test_gradient_in_params(stored):
+    def total(price):
+        return lookahead(model({**PARAMS, "price": price}).process())[:, 0].sum()
+
+    slope = (expected(3.0)[:, 0] - expected(2.0)[:, 0]).sum()
+    assert jax.jit(jax.grad(total))(2.0) == pytest.approx(slope, rel=1e-5)
+
+
+def test_outcomes_merge_only_if_params_cannot_move_them():
+    def shifted(stock, order, limit):
+        return jnp.minimum(jnp.arange(K), limit), DEMAND, 0.0
+
+    assert model().sweep_entries == S * A * S
+    assert FunctionMDP(shifted, S, A, 0.9, 1).sweep_entries == S * A * K
+
+
+def test_batches_conversions_and_stacks():
+    batch = model({**PARAMS, "price": np.array([2.0, 3.0])}, batch_axes={"demand": 0, "price": 1})
+    stacked = jaxdp.stack([model(), model({**PARAMS, "price": 3.0})])
+    assert isinstance(stacked, FunctionMDP)
+    assert batch.replace(discount=[[0.1], [0.2], [0.3]]).batch_shape == (3, 2)
+    assert batch[1].replace(params={**PARAMS, "price": 5.0}).batch_shape == ()
+    for mdp in batch, stacked:
+        assert mdp.batch_shape == (2,)
+        assert mdp[1].params["price"] == 3
+    table = batch.to_dense()[1]
+    q = (table.transitions * (table.rewards + 0.9 * VALUES)).sum(-1)
+    assert_allclose(np.where(table.feasible, q, -np.inf)[1:], expected(3.0)[1:])
+    assert_array_equal(table.terminal, np.arange(S) == 0)
+
+
+def test_new_params_compile_nothing(caplog):
+    mdp = model()
+    with jax.log_compiles():
+        mdp.replace(params={"demand": DEMAND[::-1], "price": 7.0}, discount=0.5)
+    assert not [record for record in caplog.records if "Compiling" in record.message]
+
+
+def tampered(state, action, row):
+    """Stay put, but in state 4 under action 1 do as ``row`` says."""
+    here = (state == 4) & (action == 1)
+    return tuple(jnp.where(here, row[i], usual) for i, usual in enumerate((state, 1.0, 0.0)))
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ((S, 1.0, 0.0), "state 4, action 1 lists 7 "),
+        ((-1, 1.0, 0.0), "state 4, action 1 lists -1 "),
+        ((0, 0.9, 0.0), "state 4, action 1 sums to 0.9"),
+        ((0, -1.0, 0.0), "state 4, action 1 gives successor 0 the probability -1"),
+        ((0, 1.0, np.nan), "rewards at state 4, action 1 is nan"),
+    ],
+)
+def test_bad_rows_are_named(row, message):
+    with pytest.raises(ValueError, match=message):
+        FunctionMDP(tampered, S, A, 0.9, row)
+
+
+def test_a_bad_member_is_named_or_fails_alone():
+    rows = np.array([0, S]), np.ones(2), np.zeros(2)
+    with pytest.raises(ValueError, match="batch member 1 at state 4, action 1"):
+        FunctionMDP(tampered, S, A, 0.9, rows, batch_axes=1)
+    traced = jax.vmap(lambda row: lookahead(FunctionMDP(tampered, S, A, 0.9, row).process()))
+    assert np.argwhere(np.isnan(jax.jit(traced)(rows))).tolist() == [[1, 4, 1]]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_states": 2**31}, "limit"),
+        ({"num_actions": 0}, "positive integer"),
+        ({"terminal": np.zeros(S, bool)}, "terminal must be a function"),
+        ({"terminal": lambda s, p: jnp.zeros(2)}, "one boolean"),
+        ({"feasible": lambda s, a, p: s != 3}, "state 3 is not terminal"),
+        ({"step": lambda s, a, p: (s, 1.0)}, "three things"),
+        ({"step": lambda s, a, p: (s / 2, 1.0, 0.0)}, "must be integers"),
+        ({"step": lambda s, a, p: (s, jnp.ones(2), 0.0)}, r"both must be \[K\]"),
+        ({"step": lambda s, a, p: (s, 1.0, jnp.ones(2))}, "reward of shape"),
+        ({"params": {"mode": "fast"}}, r"params\['mode'\] must be an array"),
+        ({"params": {"x": 1.0}, "batch_axes": 1}, "not 1 batch axes"),
+        ({"params": {"x": 1.0}, "batch_axes": {"y": 0}}, "prefix"),
+    ],
+)
+def test_bad_arguments_are_refused(changes, message):
+    stay = {"step": lambda s, a, p: (s, 1.0, 0.0), "num_states": S, "num_actions": A}
+    with pytest.raises(ValueError, match=message):
+        FunctionMDP(**{**stay, "discount": 0.9, **changes})
+
+
+def test_memory_follows_the_states_not_the_entries():
+    size, actions, width = 3_000_000, 20, 100
+    assert size * actions * width > 2**32
+
+    def step(state, action, params):
+        return (state + action * jnp.arange(width)) % size, jnp.full(width, 1 / width), 1.0
+
+    def sweep(values):
+        mdp = FunctionMDP(step, size, actions, 0.9)
+        with pytest.raises(ValueError, match="dense form would take"):
+            mdp.to_dense()
+        return jaxdp.bellman_backup(mdp, values)
+
+    with jax.enable_x64(True):
+        program = jax.jit(sweep).lower(jax.ShapeDtypeStruct((size,), float)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 6 * 8 * size
