@@ -241,7 +241,9 @@ class MDP(abc.ABC):
             raise ValueError("this model has no batch axes")
         leaves, structure = jax.tree.flatten(self)
         ranks = zip(leaves, self.member_ranks(), strict=True)
-        return jax.tree.unflatten(structure, 0 if x.ndim - n == len(shape) else None for x, n in ranks)
+        return jax.tree.unflatten(
+            structure, [0 if x.ndim - n == len(shape) else None for x, n in ranks]
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As NumPy arrays: JAX would unpickle its own float64 as float32 while x64 is off.

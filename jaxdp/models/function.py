@@ -120,9 +120,12 @@ class FunctionMDP(MDP):
 
     def _member_types(self) -> Any:
         leaves, structure = jax.tree.flatten(self._params)
-        return jax.tree.unflatten(structure, 
-            jax.ShapeDtypeStruct(leaf.shape[leaf.ndim - rank :], leaf.dtype)
-            for leaf, rank in zip(leaves, self._ranks, strict=True)
+        return jax.tree.unflatten(
+            structure,
+            [
+                jax.ShapeDtypeStruct(leaf.shape[leaf.ndim - rank :], leaf.dtype)
+                for leaf, rank in zip(leaves, self._ranks, strict=True)
+            ],
         )
 
     def _check(self) -> None:
@@ -188,7 +191,9 @@ class FunctionMDP(MDP):
             **{name: getattr(self._rule, name) for name in names},
             "discount": self._own_discount(batches),
             "params": self.params,
-            "batch_axes": jax.tree.unflatten(jax.tree.structure(self._params), map(len, batches.values())),
+            "batch_axes": jax.tree.unflatten(
+                jax.tree.structure(self._params), map(len, batches.values())
+            ),
         }
 
     def replace(self, **changes: Any) -> Self:
@@ -266,9 +271,14 @@ def _stored_type(name: str, leaf: Array, dtype: np.dtype) -> Any:
 def _member(params: Any, ranks: tuple[int, ...], index: tuple[Array, ...]) -> Any:
     leaves, structure = jax.tree.flatten(params)
     owns = (leaf.shape[: leaf.ndim - rank] for leaf, rank in zip(leaves, ranks, strict=True))
-    return jax.tree.unflatten(structure, 
-        leaf[tuple(i % size for i, size in zip(index[len(index) - len(own) :], own, strict=True))]
-        for leaf, own in zip(leaves, owns, strict=True)
+    return jax.tree.unflatten(
+        structure,
+        [
+            leaf[
+                tuple(i % size for i, size in zip(index[len(index) - len(own) :], own, strict=True))
+            ]
+            for leaf, own in zip(leaves, owns, strict=True)
+        ],
     )
 
 
