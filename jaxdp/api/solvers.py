@@ -10,16 +10,25 @@ from jaxdp.solvers.adaptive import Adaptive
 from jaxdp.solvers.loop import Algorithm
 from jaxdp.solvers.policy_iteration import ModifiedPolicyIteration, PolicyIteration
 from jaxdp.solvers.solution import Solution
+from jaxdp.solvers.undiscounted import Fastest, Modified, Undiscounted, for_any_discount
 from jaxdp.solvers.value_iteration import TextbookValueIteration, ValueIteration
 
 
 def _sweeping(request: Request, theta: Any, options: Options) -> Algorithm:
     if theta is None:
-        return ValueIteration()
+        return for_any_discount(ValueIteration(), request.mdp)
     if options.get("tol") is not None:
         raise ValueError("pass tol, which bounds the error, or theta, the textbook rule; not both")
     request.add_positive("theta", theta)
-    return TextbookValueIteration()
+    return for_any_discount(TextbookValueIteration(), request.mdp)
+
+
+def _fastest(request: Request) -> Algorithm:
+    return for_any_discount(Adaptive(), request.mdp, Fastest())
+
+
+def _exact(request: Request) -> Algorithm:
+    return for_any_discount(PolicyIteration(), request.mdp, Undiscounted())
 
 
 def solve(mdp: MDP, **options: Unpack[Options]) -> Solution:
@@ -27,7 +36,8 @@ def solve(mdp: MDP, **options: Unpack[Options]) -> Solution:
 
     Each member's method follows from how quickly it converges. See `Options` for the keywords.
     """
-    return run(Adaptive(), Request(mdp), options)
+    request = Request(mdp)
+    return run(_fastest(request), request, options)
 
 
 def value_iteration(mdp: MDP, *, theta: Any = None, **options: Unpack[Options]) -> Solution:
@@ -54,7 +64,7 @@ def policy_iteration(
         request.add_policy("initial_policy", initial_policy)
         if request.ranks["initial_policy"] != 1:
             raise ValueError("initial_policy must hold integer actions, not probabilities")
-    return run(PolicyIteration(), request, options)
+    return run(_exact(request), request, options)
 
 
 def modified_policy_iteration(mdp: MDP, sweeps: Any = 20, **options: Unpack[Options]) -> Solution:
@@ -64,7 +74,7 @@ def modified_policy_iteration(mdp: MDP, sweeps: Any = 20, **options: Unpack[Opti
     """
     request = Request(mdp)
     request.add_count("sweeps", sweeps, least=0)
-    return run(ModifiedPolicyIteration(), request, options)
+    return run(for_any_discount(ModifiedPolicyIteration(), mdp, Modified()), request, options)
 
 
 def evaluate_policy(
@@ -89,4 +99,4 @@ def evaluate_policy(
         raise ValueError("theta is a rule for iterating; it cannot stop method='linear'")
     if method == "iterative" or theta is not None:
         return run(_sweeping(request, theta, options), request, options)
-    return run(PolicyIteration() if method == "linear" else Adaptive(), request, options)
+    return run(_exact(request) if method == "linear" else _fastest(request), request, options)

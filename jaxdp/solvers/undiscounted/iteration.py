@@ -1,0 +1,205 @@
+"""Policy iteration at γ = 1, and the methods that sweep first and fall back on it.
+
+Sweeps may need as many passes as an episode has steps, and never show that a value is unbounded.
+Policy iteration has neither fault, so it takes over once the sweeps have had a fair chance.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdp.bellman.bounds import backup_rounding
+from jaxdp.models.arrays import Array
+from jaxdp.models.process import Process
+from jaxdp.models.reductions import fused_max
+from jaxdp.solvers.linear import norm, sweep, when
+from jaxdp.solvers.loop import Algorithm, Arguments, Progress, default_tolerance
+from jaxdp.solvers.solution import Status
+from jaxdp.solvers.undiscounted.certificate import Residual, Rewards, certify
+from jaxdp.solvers.undiscounted.quotient import Backup, Plan, Quotient, Structure, analyse
+
+
+class Context(NamedTuple):
+    process: Process
+    rewards: Rewards
+    arguments: Arguments
+
+
+class Iterate(NamedTuple):
+    structure: Structure
+    values: Array
+    backup: Backup
+    residual: Residual
+    proper: Plan  # the last plan that is known to end
+    exact: Array  # the values are that plan's, to rounding
+    infinite: Array  # [S]: the sign of each value that is known to be unbounded, else 0
+    duration: Array  # the bound that a residual of 1 is expected to give
+    steps: Array
+    sweeps: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Undiscounted(Algorithm):
+    """Policy iteration on the quotient. Subclasses give it a `sweep` to try first."""
+
+    def allowance(self, context: Context, depth: Array) -> Array | None:
+        """How many sweeps come first, if the farthest state is ``depth`` moves from the end."""
+        return None
+
+    def sweep(self, context: Context, iterate: Iterate) -> tuple[Array, Array | int]:
+        """Better values, by any rule at all, and how many sweeps that took."""
+        return iterate.backup.best, 1
+
+    def prepare(self, process: Process, arguments: Arguments) -> Context:
+        return Context(process, Rewards.of(process), arguments)
+
+    def init(self, context: Context) -> Iterate:
+        process, arguments = context.process, context.arguments
+        structure, proper = analyse(process)
+        quotient, zero = Quotient(process, structure), jnp.zeros((), process.dtype)
+        values = arguments.get("initial_values", jnp.zeros(process.num_states))
+        values = quotient.level(values.astype(process.dtype))
+        plan, slack = proper, None
+        if "initial_policy" in arguments:
+            plan, slack = quotient.adopt(arguments["initial_policy"], proper), zero + np.inf
+        backup, residual = _examine(context, quotient, values, plan, slack)
+        infinite, count = jnp.zeros(process.num_states, np.int8), jnp.int32(0)
+        return Iterate(
+            structure, values, backup, residual, proper, zero > 0, infinite, zero + 1, count, zero
+        )
+
+    def step(self, context: Context, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
+        process, before = context.process, iterate
+        quotient = Quotient(process, iterate.structure)
+        allowance = self.allowance(context, iterate.structure.depth.astype(process.dtype))
+
+        def sweep_once(iterate: Iterate) -> Iterate:
+            values, sweeps = self.sweep(context, iterate)
+            return iterate._replace(values=values, sweeps=iterate.sweeps + sweeps)
+
+        def evaluate(iterate: Iterate) -> Iterate:
+            return _evaluate(context, quotient, iterate)
+
+        if allowance is None:
+            sweeping, iterate = jnp.bool_(False), evaluate(iterate)
+        else:
+            sweeping = iterate.sweeps < allowance
+            iterate = when(~sweeping, evaluate, when(sweeping, sweep_once, iterate))
+        values = quotient.level(iterate.values)
+        backup, residual = _examine(context, quotient, values, iterate.backup.plan)
+        exact = ~sweeping & (norm(backup.previous - values) <= residual.rounding)
+        iterate = iterate._replace(
+            values=values, backup=backup, residual=residual, exact=exact, steps=iterate.steps + 1
+        )
+        iterate, progress = _conclude(context, quotient, iterate, target)
+        return iterate, progress._replace(sweeps=1 + iterate.sweeps - before.sweeps)
+
+    def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
+        values = jnp.where(iterate.infinite == 0, iterate.values, iterate.infinite * np.inf)
+        policy = Quotient(context.process, iterate.structure).policy(iterate.backup.plan)
+        return {"values": values, "policy": policy}
+
+
+def _examine(
+    context: Context, quotient: Quotient, values: Array, plan: Plan, slack: Array | None = None
+) -> tuple[Backup, Residual]:
+    def rounding(magnitude: Array) -> Array:
+        return backup_rounding(context.process, magnitude, context.rewards.largest)
+
+    scale = norm(values)
+    backup = quotient.backup(values, plan, rounding(scale) / 2 if slack is None else slack)
+    size = fused_max(jnp.maximum(backup.best - values, values - backup.planned))
+    return backup, Residual(size, rounding(scale + size))
+
+
+def _evaluate(context: Context, quotient: Quotient, iterate: Iterate) -> Iterate:
+    """Solve for the values of the greedy plan, or of the last proper one where it never ends."""
+    backup, residual = iterate.backup, iterate.residual
+    stranded = quotient.chain(backup.plan).stranded()
+    # A strict improvement on exact values can close a loop only if that loop gains.
+    gains = iterate.exact & (stranded & (context.rewards.highest > 0)).any()
+    plan = iterate.proper.where(stranded, backup.plan)
+    chain = quotient.chain(plan)
+    change = quotient.backup(iterate.values, plan, residual.size).previous - iterate.values
+    goal = jnp.maximum(residual.rounding / 4, jnp.where(stranded.any(), 0, residual.size / 1000))
+    return iterate._replace(
+        values=iterate.values + chain.total(change, goal),
+        backup=backup._replace(plan=plan),
+        proper=plan,
+        infinite=(gains & stranded).astype(np.int8),
+        sweeps=iterate.sweeps + 100 + chain.depth,
+    )
+
+
+def _conclude(
+    context: Context, quotient: Quotient, iterate: Iterate, target: Array
+) -> tuple[Iterate, Progress]:
+    """Seek a bound if it promises to be small enough, or if no better chance will come."""
+    process, rewards, arguments = context
+    values, residual, trapped = iterate.values, iterate.residual, iterate.structure.trapped
+    scale = norm(values)
+    # The loop's target follows the proved scale, which is 0 until there is a bound.
+    default = jnp.maximum(target, default_tolerance(scale, 0 * scale, process.dtype))
+    aim = jnp.where(jnp.isnan(arguments["tol"]), default, arguments["tol"])
+    duration = jnp.fmax(iterate.duration, scale / rewards.largest)
+    settled = residual.size <= residual.rounding
+    due = settled | (residual.bonus * duration <= 0.9 * aim)
+    due |= iterate.steps >= arguments["max_iterations"]
+
+    def seek(_: tuple) -> tuple[Array, Array]:
+        enough = jnp.fmax(aim, 2 * residual.bonus * scale / rewards.largest)
+        return certify(quotient, rewards, values, iterate.backup.plan, residual, enough)
+
+    bound, steps = when(due, seek, (jnp.full_like(scale, np.inf), jnp.int32(0)))
+    proved = jnp.isfinite(bound)
+    longer = jnp.where(proved, jnp.fmax(bound / residual.bonus, 2 * duration), 64 * duration)
+
+    # A bound shows that every loop loses, and so does the lack of any reward.
+    gains = (iterate.infinite > 0).any()
+    loses = trapped & ~gains & (proved | ~(trapped & (rewards.highest > 0)).any())
+    unbounded = gains | loses.any()
+    bound = jnp.where(unbounded, np.inf, bound)
+    share = residual._replace(size=0).bonus / residual.bonus
+    rounding = jnp.where(jnp.isfinite(bound) & (bound > 0), bound * share, 0)
+    iterate = iterate._replace(
+        infinite=jnp.where(loses, np.int8(-1), iterate.infinite),
+        duration=jnp.where(due, longer, iterate.duration),
+        sweeps=iterate.sweeps + jnp.maximum(steps - 1, 0) * (100 + iterate.structure.depth),
+    )
+    return iterate, Progress(
+        error=bound - rounding,
+        rounding=rounding,
+        scale=scale,
+        residual=residual.size + 0 * residual.rounding,  # which is NaN if any reward is
+        patience=jnp.where(settled, -1, 2000 + 10 * jnp.float32(process.num_states)),
+        verdict=jnp.where(unbounded, np.int32(Status.UNBOUNDED), np.int32(Status.RUNNING)),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweeping(Undiscounted):
+    """Value iteration."""
+
+    def allowance(self, context: Context, depth: Array) -> Array | None:
+        return 1000 + 8 * depth
+
+
+@dataclasses.dataclass(frozen=True)
+class Modified(Sweeping):
+    """Modified policy iteration, with the caller's number of sweeps if there is one."""
+
+    def sweep(self, context: Context, iterate: Iterate) -> tuple[Array, Array | int]:
+        count = context.arguments.get("sweeps", jnp.int32(32))
+        chain = Quotient(context.process, iterate.structure).chain(iterate.backup.plan)
+        change = iterate.backup.planned - iterate.values
+        return iterate.values + sweep(chain.apply, change, change, count)[0], 1.0 + count
+
+
+@dataclasses.dataclass(frozen=True)
+class Fastest(Modified):
+    """Policy iteration from the start where a factorisation costs little."""
+
+    def allowance(self, context: Context, depth: Array) -> Array | None:
+        return None if context.process.num_states <= 512 else 256 + 8 * depth

@@ -1,0 +1,163 @@
+"""An undiscounted process in which no loop is free.
+
+All states of a free component have one value: that of its best exit, or 0 for staying inside.
+Treating each component as one state that may *stop* leaves the Bellman equation one solution.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdp.bellman.graph import NEVER, approach, distances, free_components
+from jaxdp.models.arrays import Array
+from jaxdp.models.process import Block, Process
+from jaxdp.models.reductions import choose, fused_argmax, fused_max, gather
+from jaxdp.solvers.linear import solve_directly, solve_linear, when
+
+STOP = -1
+
+
+class Plan(NamedTuple):
+    """A policy of the quotient: go to state ``exit`` for free, and take ``action`` there."""
+
+    exit: Array  # [S]
+    action: Array  # [S], or STOP
+
+    def where(self, condition: Array, other: "Plan") -> "Plan":
+        return jax.tree.map(lambda a, b: jnp.where(condition, a, b), self, other)
+
+
+class Structure(NamedTuple):
+    """What is found once about a process."""
+
+    label: Array  # [S]: as in `Components`
+    inside: Array  # [S, A]
+    merges: Array  # some component has several states
+    stops: Array  # [S]
+    # [S]: no policy ever ends or stops. These may stop too, so that the rest can be examined.
+    trapped: Array
+    depth: Array  # the most moves that any other state needs to end
+
+
+def _allowed(process: Process) -> Array:
+    return process.map_blocks(lambda block: block.rewards != -jnp.inf)
+
+
+def _ended(process: Process) -> Array:
+    return jnp.zeros(process.num_states, bool) if process.terminal is None else process.terminal
+
+
+def analyse(process: Process) -> tuple[Structure, Plan]:
+    """The structure, and a plan that ends from every state. Quick, and void, unless γ = 1."""
+    skip = _ended(process) | (process.constants.complement != 0)
+
+    def free(block: Block, skip: Array) -> Array:
+        unpaid = (block.rewards == 0) & ~skip[:, None]
+        return unpaid if block.leaks is None else unpaid & ~block.leaks
+
+    label, inside = free_components(process, process.map_blocks(free, skip))
+    stops, allowed, states = inside.any(1), _allowed(process), process.states()
+    distance = distances(process, allowed, skip | stops)
+    trapped = distance == NEVER
+    stops |= trapped
+    depth = jnp.where(trapped, 0, distance).max()
+    plan = Plan(states, jnp.where(stops, STOP, approach(process, allowed, distance)))
+    return Structure(label, inside, (label != states).any(), stops, trapped, depth), plan
+
+
+class Backup(NamedTuple):
+    best: Array  # [S]: Tv
+    plan: Plan  # greedy, but for the slack
+    planned: Array  # [S]: the backup under that plan
+    previous: Array  # [S]: the backup under the incumbent
+
+
+class Quotient(NamedTuple):
+    process: Process
+    structure: Structure
+
+    def level(self, values: Array) -> Array:
+        """``values``, made equal within each component and 0 at terminal states."""
+        return self.process.pinned(gather(values, self.structure.label))
+
+    def adopt(self, policy: Array, otherwise: Plan) -> Plan:
+        """The actions ``policy[S]``, wherever they mean the same in the quotient."""
+        policy = policy.clip(0, self.process.num_actions - 1)  # unchecked if it was traced
+        label, states = self.structure.label, self.process.states()
+        alone = gather(jnp.zeros_like(label).at[label].add(1), label) == 1
+        leaves = choose(_allowed(self.process) & ~self.structure.inside, policy)[:, 0]
+        return Plan(states, policy).where(alone & leaves, otherwise)
+
+    def backup(self, values: Array, incumbent: Plan, slack: Array) -> Backup:
+        """One greedy backup, which keeps the ``incumbent`` unless it gains over ``slack``."""
+        process, structure = self
+
+        def choices(block: Block, inside: Array, stops: Array, held: Array) -> tuple:
+            q = jnp.where(inside, -jnp.inf, block.lookahead(values, process.constants.discount))
+            best, action = fused_argmax(q)
+            stop = stops & (best < 0)
+            previous = fused_max(jnp.where(held[:, None] == np.arange(q.shape[1]), q, -jnp.inf))
+            previous = jnp.where(held == STOP, 0, previous)
+            return jnp.where(stop, 0, best), jnp.where(stop, STOP, action), previous
+
+        def pool(own: tuple[Array, Plan, Array]) -> tuple[Array, Plan, Array]:
+            (best, (states, action), previous), label = own, structure.label
+            top = gather(best.at[label].max(best), label)
+            exits = jnp.zeros_like(states).at[label].max(jnp.where(best == top, states, 0))
+            exits = gather(exits, label)
+            return top, Plan(exits, gather(action, exits)), gather(previous, incumbent.exit)
+
+        best, action, previous = process.map_blocks(
+            choices, structure.inside, structure.stops, incumbent.action
+        )
+        own = best, Plan(process.states(), action), previous
+        best, plan, previous = when(structure.merges, pool, own)
+        keep = previous >= best - slack
+        return Backup(best, incumbent.where(keep, plan), jnp.where(keep, previous, best), previous)
+
+    def chain(self, plan: Plan) -> "Chain":
+        chain = self.process.under(jnp.maximum(plan.action, 0))
+        return Chain(chain, plan.exit, _ended(chain) | (plan.action == STOP), self.structure.depth)
+
+    def policy(self, plan: Plan) -> Array:
+        """``[S]``: the process's own actions, which walk to each exit or else stay inside."""
+        process, inside = self.process, self.structure.inside
+        stays = plan.action == STOP
+        leaves = ~stays & (plan.exit == process.states())
+        actions = jnp.where(inside.any(1, keepdims=True), inside, _allowed(process))
+        walk = approach(process, actions, distances(process, actions, stays | leaves))
+        return jnp.where(leaves, plan.action, walk)
+
+
+class Chain(NamedTuple):
+    """The Markov chain of a plan."""
+
+    process: Process
+    exit: Array
+    ended: Array
+    depth: Array
+
+    def apply(self, values: Array) -> Array:
+        expected = self.process.map_blocks(lambda block: block.expect(values)[:, 0])
+        return jnp.where(self.ended, 0, gather(expected, self.exit))
+
+    def stranded(self) -> Array:
+        """``[S]``: the states from which it never ends."""
+        return distances(self.process, None, self.ended, self.exit) == NEVER
+
+    def total(self, rewards: Array, goal: Array) -> Array:
+        """The expected sum of ``rewards[S]``, to a residual of about ``goal``."""
+        process = self.process
+        # A trace of discount keeps the sign right even if the end takes 1e30 steps. Callers
+        # solve for corrections, so the next call mends the bias.
+        damping = 1 - 4 * jnp.finfo(process.dtype).eps
+        if process.fits_densely:
+            matrix = process.map_blocks(lambda block: block.matrix(process.num_states)[:, 0])
+            matrix = jnp.where(self.ended[:, None], 0, gather(matrix, self.exit))
+            total = solve_directly(damping * matrix, rewards)
+        else:
+            products = 10_000 + 64 * jnp.minimum(self.depth, 1 << 24)
+            total = solve_linear(lambda x: damping * self.apply(x), rewards, goal, products).x
+        return jnp.where(jnp.isfinite(total).all(), total, rewards)
