@@ -472,13 +472,20 @@ def test_stack_of_traced_models():
     assert_allclose(jax.jit(second)(REWARDS), Q, rtol=1e-5)
 
 
+def test_stack_averages_rewards_by_transition_beside_a_leak():
+    models = [
+        dense(rewards=TRANSITIONS, reward_per="transition"),
+        dense(transitions=TRANSITIONS / 2, episodic=True),
+    ]
+    for member, model in zip(stack(models), models, strict=True):
+        assert_allclose(lookahead(member), lookahead(model))
+
+
 def test_bad_stacks_are_refused():
-    leaking = dense(transitions=TRANSITIONS / 2, episodic=True)
     for models, message in [
         ([], "at least one"),
         ([dense(), TRANSITIONS], "item 1"),
         ([dense(), dense(discount=[0.1, 0.2])], "model 1 has batch shape"),
-        ([dense(rewards=TRANSITIONS, reward_per="transition"), leaking], "model 1 has leaking"),
     ]:
         with pytest.raises(ValueError, match=message):
             stack(models)

@@ -197,7 +197,13 @@ class MDP(abc.ABC):
             return self._discount
         discount = np.asarray(self._discount, np.float64)
         if self.dtype == np.float32:
-            discount = np.where(discount > 0.5, 1 - np.asarray(self._complement, float), discount)
+            stored, complement = discount, np.asarray(self._complement, float)
+            fine, coarse = np.where(
+                stored > 0.5, (1 - complement, stored), (stored, 1 - complement)
+            )
+            # On a tie, lean towards the coarser number, so that rebuilding rounds both as before.
+            same = (np.float32(fine) == stored) & (np.float32(1 - fine) == complement)
+            discount = np.where(same, fine, fine + np.sign(coarse - fine) * 2.0**-52)
         for axis in range(discount.ndim):
             first = discount.take([0], axis)
             if (discount == first).all():

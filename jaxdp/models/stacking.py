@@ -22,6 +22,7 @@ from jaxdp.models.arrays import (
 from jaxdp.models.base import MDP
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.function import FunctionMDP
+from jaxdp.models.process import average_rewards
 from jaxdp.models.rows import Overflow
 from jaxdp.models.table import REWARD_RANKS, TableMDP
 from jaxdp.models.validation import COMPLETE, INVALID, LEAKING, check_fits
@@ -104,24 +105,36 @@ def _in_one_form(models: Sequence[Any], widen: bool) -> list[Any]:
             for model in models
         ]
     form = max((model.reward_per for model in models), key=REWARD_RANKS.__getitem__)
-    return [_paying_per(form, model, number) for number, model in enumerate(models)]
+    if form == "transition" and not all(map(_can_pay_by_transition, models)):
+        form = "action"
+    return [_paying_per(form, model) for model in models]
 
 
-def _paying_per(form: str, model: TableMDP, number: int) -> TableMDP:
+def _can_pay_by_transition(model: TableMDP) -> bool:
+    """The remainder of a leaking row and the entries of an overflow have no place for a reward."""
+    if model.reward_per == "transition":
+        return True
+    kinds = on_host(model._kinds)
+    leaks = model.episodic and (is_traced(kinds) or (kinds == LEAKING).any())
+    return not leaks and getattr(model, "_overflow", None) is None
+
+
+def _paying_per(form: str, model: TableMDP) -> TableMDP:
     if model.reward_per == form:
         return model
-    rewards, feasible = on_host(model._rewards), on_host(model._feasible)
-    xp = namespace(rewards, feasible)
-    if model.reward_per == "state":
+    rewards, feasible, chances = map(
+        on_host, (model._rewards, model._feasible, model._probabilities)
+    )
+    xp = namespace(rewards, feasible, chances)
+    if model.reward_per == "transition":
+        with np.errstate(invalid="ignore"):
+            if xp is np:
+                rewards = (chances * np.where(chances > 0, rewards, 0)).sum(-1)
+            else:
+                rewards = average_rewards(chances, rewards)[0]
+    elif model.reward_per == "state":
         rewards = xp.repeat(rewards[..., None], model.num_actions, -1)
     if form == "transition":
-        kinds = on_host(model._kinds)
-        leaks = model.episodic and (is_traced(kinds) or (kinds == LEAKING).any())
-        if leaks or getattr(model, "_overflow", None) is not None:
-            raise ValueError(
-                f"model {number} has {'leaking' if leaks else 'overflowing'} rows, whose rewards "
-                "cannot be paid by transition as another model's are; give all rewards by action"
-            )
         # An empty row would hide a reward of -inf.
         feasible = (rewards != -np.inf) & (True if feasible is None else feasible)
         rewards = xp.repeat(rewards[..., None], model._table_shape[-1], -1)
