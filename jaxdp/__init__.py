@@ -1,6 +1,6 @@
 """Dynamic programming for finite Markov decision processes, with true error bounds."""
 
-from jaxdp import learning
+from jaxdp import interop, learning, plot
 from jaxdp.analysis import Episodes, occupancy, simulate, stationary_distribution
 from jaxdp.api.operators import bellman_backup, greedy_policy, q_values
 from jaxdp.api.soft import soft_value_iteration
@@ -15,6 +15,7 @@ from jaxdp.execution.failure import ConvergenceError
 from jaxdp.execution.options import Options
 from jaxdp.interop import from_gymnasium, from_mdptoolbox, from_quantecon, from_table, to_gymnasium
 from jaxdp.models import MDP, DenseMDP, FunctionMDP, SparseMDP, StateGrid, stack
+from jaxdp.models.labels import Labels
 from jaxdp.solvers.solution import Solution, Status
 from jaxdp.storage import load, save
 
@@ -24,6 +25,7 @@ __all__ = [
     "DenseMDP",
     "Episodes",
     "FunctionMDP",
+    "Labels",
     "Options",
     "Solution",
     "SparseMDP",
@@ -36,10 +38,12 @@ __all__ = [
     "from_quantecon",
     "from_table",
     "greedy_policy",
+    "interop",
     "learning",
     "load",
     "modified_policy_iteration",
     "occupancy",
+    "plot",
     "policy_iteration",
     "q_values",
     "save",
