@@ -100,6 +100,8 @@ class SparseRows:
     successors: Array  # [n, A, K]
     probabilities: Array  # [n, A, K]
     overflow: Overflow | None = None
+    # The few values that successor - state takes, if known.
+    offsets: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
 
     def expect(self, values: Array) -> Array:
         expected = fused_sum(self.probabilities * gather(values, self.successors))
@@ -142,12 +144,12 @@ class SparseRows:
         return self._select(gather, indices)
 
     def pick(self, actions: Array) -> Rows:
-        return self._select(choose, actions)
+        return dataclasses.replace(self._select(choose, actions), offsets=self.offsets)
 
     def mix(self, weights: Array) -> Rows:
         return MixedRows(self, weights)
 
-    def _select(self, select: Callable[[Array, Array], Array], which: Array) -> Rows:
+    def _select(self, select: Callable[[Array, Array], Array], which: Array) -> "SparseRows":
         extra = self.overflow
         return SparseRows(
             select(self.successors, which),

@@ -102,6 +102,11 @@ class Run:
             iterate, jnp.int32(Status.RUNNING), count, infinity, zero, zero, infinity, count
         )
 
+    def step(self, state: State) -> tuple[State, Array]:
+        """One step, and what it cost in backups."""
+        iterate, progress = self.algorithm.step(self.context, state.iterate, state.target)
+        return self._judge(state, iterate, progress), jnp.float32(progress.sweeps)
+
     def advance(self, state: State, sweeps: Array | float = np.inf) -> State:
         """Step until the end, or until the work of about ``sweeps`` backups is done."""
 
@@ -109,9 +114,8 @@ class Run:
             return (carry[0].status == Status.RUNNING) & (carry[1] < sweeps)
 
         def step(carry: tuple[State, Array]) -> tuple[State, Array]:
-            state, spent = carry
-            iterate, progress = self.algorithm.step(self.context, state.iterate, state.target)
-            return self._judge(state, iterate, progress), spent + jnp.float32(progress.sweeps)
+            state, spent = self.step(carry[0])
+            return state, carry[1] + spent
 
         return lax.while_loop(unfinished, step, (state, jnp.float32(0)))[0]
 
