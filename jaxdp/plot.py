@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxdp.problems.grids import DIRECTIONS, Layout, read_map
 from jaxdp.solvers.solution import Solution
+from jaxdp.sweeps.result import SweepResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 Member = int | tuple[int, ...]
 
 # Beyond this many cells a side, arrows are thinned out and letters are left off.
-_LEGIBLE_CELLS = 40
+_LEGIBLE_CELLS = 32
 # Beyond this many lines, a legend would hide them.
 _LEGEND_LINES = 8
 
@@ -60,7 +61,8 @@ def grid_values(
     ax.set_facecolor("0.6")
     shown = np.ma.masked_where(cells == "#", values)
     image = ax.imshow(shown, **{"interpolation": "nearest", "origin": "upper", **style})
-    ax.figure.colorbar(image, ax=ax, label="value")
+    # An inset is as tall as the grid, however wide that is.
+    ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1)), label="value")
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     bright = image.to_rgba(shown)[..., :3] @ (0.3, 0.59, 0.11) > 0.5
@@ -96,8 +98,10 @@ def _arrows(
         rows, columns, lengths, pivot = rows[cell], columns[cell], chosen[cell, actions] / 2, "tail"
     down, right = directions[actions].T * lengths * stride
     in_cells: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "xy"}
-    color = ink[rows, columns]
-    ax.quiver(columns, rows, right, down, color=color, pivot=pivot, width=stride / 20, **in_cells)
+    color, thickness = ink[rows, columns], 0.04 + max(free.shape) / stride / 600
+    ax.quiver(
+        columns, rows, right, down, color=color, pivot=pivot, width=stride * thickness, **in_cells
+    )
 
 
 def convergence(
@@ -132,6 +136,145 @@ def convergence(
     if 0 < len(ax.get_legend_handles_labels()[1]) <= _LEGEND_LINES:
         ax.legend()
     return ax
+
+
+def sweep_lines(
+    result: SweepResult,
+    output: str,
+    x: str,
+    by: str | None = None,
+    *,
+    state: Member = (),
+    ax: "Axes | None" = None,
+    **style: Any,
+) -> "Axes":
+    """An output against the parameter ``x``, with one line for each value of the parameter ``by``.
+
+    Other parameters, such as seeds, are averaged, and a band shows the middle 80% of the members.
+    A point that includes a failed member is left out.
+
+    Args:
+        output: a name that ``result[output]`` accepts.
+        state: the entry to draw, if each member's output is an array, as ``values[S]`` is.
+        style: passed to ``plot``.
+    """
+    from matplotlib import cm, colors, ticker
+
+    table, title = _sweep_table(result, output, state, [x] if by is None else [by, x])
+    xs, names = _sorted_axis(result, x), [None] if by is None else _sorted_axis(result, by)
+    table = table.reshape(len(names), len(xs), -1)
+
+    ax = _axes(ax)
+    shades, numeric = None, by is not None and _is_numeric(result.axes[by])
+    if len(names) > _LEGEND_LINES:
+        levels = np.asarray(names) if numeric else np.arange(len(names))
+        scale = colors.LogNorm if _is_geometric(levels) else colors.Normalize
+        shades = cm.ScalarMappable(scale(levels.min(), levels.max()))
+        bar = ax.figure.colorbar(shades, ax=ax, label=by)
+        if not numeric:
+            _name_ticks(bar.ax.yaxis, np.asarray(names))
+    for number, (name, members) in enumerate(zip(names, table, strict=True)):
+        look: dict[str, Any] = {"marker": "." if len(xs) <= _LEGIBLE_CELLS else None}
+        if shades is not None:
+            look = {"color": shades.to_rgba(levels[number])}
+        elif by is not None:
+            look["label"] = f"{name:.6g}" if numeric else str(name)
+        places = xs if _is_numeric(xs) else xs.astype(str)
+        (line,) = ax.plot(places, members.mean(-1), **look | style)
+        if members.shape[-1] > 1 and shades is None:
+            low, high = np.quantile(members, (0.1, 0.9), axis=-1)
+            ax.fill_between(places, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+    ax.set(xlabel=x, ylabel=title)
+    if _is_geometric(xs):
+        ax.set_xscale("log")
+    elif xs.dtype.kind in "iu":
+        ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True))
+    if ax.get_legend_handles_labels()[1]:
+        ax.legend(title=by)
+    return ax
+
+
+def sweep_heat_map(
+    result: SweepResult,
+    output: str,
+    x: str,
+    y: str,
+    *,
+    state: Member = (),
+    ax: "Axes | None" = None,
+    **style: Any,
+) -> "Axes":
+    """An output over the parameters ``x`` and ``y``, with one cell for each pair of their values.
+
+    Other parameters are averaged. A cell that includes a failed member is grey. ``output`` and
+    ``state`` are as in `sweep_lines`, and ``style`` is passed to ``imshow``.
+    """
+    table, title = _sweep_table(result, output, state, [y, x])
+    ax = _axes(ax)
+    ax.set_facecolor("0.6")
+    look: dict[str, Any] = {"origin": "lower", "aspect": "auto", "interpolation": "nearest"}
+    ax.figure.colorbar(ax.imshow(table.mean(-1), **look | style), ax=ax, label=title)
+    _name_ticks(ax.xaxis, _sorted_axis(result, x))
+    _name_ticks(ax.yaxis, _sorted_axis(result, y))
+    ax.set(xlabel=x, ylabel=y)
+    return ax
+
+
+def _sweep_table(
+    result: SweepResult, output: str, state: Member, shown: list[str]
+) -> tuple[np.ndarray, str]:
+    """The output as ``[*shown, all other members]``, and words for its mean over the last axis."""
+    if not set(shown) <= result.axes.keys() or len(set(shown)) < len(shown):
+        raise ValueError(f"{shown} must be distinct parameters among {list(result.axes)}")
+    index, rank = state if isinstance(state, tuple) else (state,), len(result.shape)
+    own = result[output].shape[rank:]
+    if len(index) != len(own):
+        raise ValueError(f"each member's {output} has shape {own}; state= must index one entry")
+    table = result[output][..., *index].astype(float)
+    if output in result.outputs:
+        table[~result.converged] = np.nan
+    table = np.moveaxis(table, [list(result.axes).index(name) for name in shown], range(len(shown)))
+    table = table[np.ix_(*(_order(result.axes[name]) for name in shown))]
+    title = f"{output}{list(map(int, index)) if index else ''}"
+    if others := [name for name, own in result.axes.items() if name not in shown and len(own) > 1]:
+        title += f", mean over {' and '.join(others)}"
+    return table.reshape(*table.shape[: len(shown)], -1), title
+
+
+def _is_numeric(labels: np.ndarray) -> bool:
+    return labels.dtype.kind in "iuf"
+
+
+def _is_geometric(labels: np.ndarray) -> bool:
+    """Whether ascending labels span decades in steps that a linear scale would bunch together."""
+    if not _is_numeric(labels) or len(labels) < 3 or not 0 < labels[0] <= labels[-1] / 100:
+        return False
+    return bool(np.median(labels) < labels[-1] / 5)
+
+
+def _order(labels: np.ndarray) -> np.ndarray:
+    return np.argsort(labels) if _is_numeric(labels) else np.arange(len(labels))
+
+
+def _sorted_axis(result: SweepResult, name: str) -> np.ndarray:
+    return result.axes[name][_order(result.axes[name])]
+
+
+def _name_ticks(axis: Any, labels: np.ndarray) -> None:
+    """Write some of the labels at the positions 0, 1, 2, ..."""
+    places = np.arange(0, len(labels), math.ceil(len(labels) / _LEGEND_LINES))
+    names = list(map(str, labels[places]))
+    if labels.dtype.kind == "f":
+        # Enough digits to tell a label from its neighbours, and 0.9999 from 1.
+        landmarks = set(labels.tolist()) | {1.0}
+        distinct = (
+            d for d in range(3, 18) if len({f"{x:.{d}g}" for x in landmarks}) == len(landmarks)
+        )
+        digits = next(distinct, 17)
+        names = [f"{label:.{digits}g}" for label in labels[places]]
+    crowded = axis.axis_name == "x" and len(names) * max(map(len, names)) > 36
+    slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    axis.set_ticks(places, names, **slant)
 
 
 def _member(name: str, array: Any, member: Member, rank: int) -> np.ndarray:

@@ -13,6 +13,7 @@ from jaxdp.models import MDP, DenseMDP, SparseMDP
 from jaxdp.models.arrays import is_traced
 from jaxdp.models.labels import Labels
 from jaxdp.solvers.solution import Solution
+from jaxdp.sweeps import SweepResult
 
 Entries = dict[str, Any]
 
@@ -22,14 +23,14 @@ def save(path: archive.PathLike, item: Any) -> None:
 
     The path is used as given, with no suffix added. A failed write leaves the old file whole.
     """
-    if isinstance(path, _KINDS_TYPES):
+    if isinstance(path, MDP | Solution | SweepResult):
         raise TypeError("the path comes first: save(path, item)")
     if is_traced(item):
         raise ValueError("traced values cannot be saved; call save outside jit, vmap and grad")
     for kind, (cls, pack, _) in _KINDS.items():
         if isinstance(item, cls):
             return archive.write(path, kind, pack(item))
-    hint = "; store this model's tables with .to_sparse()" if isinstance(item, MDP) else ""
+    hint = "; store this model's tables with .to_sparse()" if hasattr(item, "to_sparse") else ""
     raise TypeError(f"save takes a {' or '.join(_KINDS)}, not a {type(item).__name__}{hint}")
 
 
@@ -87,8 +88,8 @@ _KINDS: dict[str, tuple[type, Callable[[Any], Entries], Callable[[Entries], Any]
     "DenseMDP": (DenseMDP, _pack_model, _model_unpacker(DenseMDP)),
     "SparseMDP": (SparseMDP, _pack_model, _model_unpacker(SparseMDP)),
     "Solution": (Solution, _pack_solution, _unpack_solution),
+    "SweepResult": (SweepResult, SweepResult.to_arrays, SweepResult.from_arrays),
 }
-_KINDS_TYPES = tuple(cls for cls, _, _ in _KINDS.values())
 
 
 def _to_json(labels: Iterable[Hashable]) -> bytes:

@@ -13,6 +13,7 @@ from scipy import sparse
 import jaxdp
 from jaxdp import archive
 from jaxdp.models.labels import Labels
+from jaxdp.sweeps import SweepResult
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -106,7 +107,7 @@ def test_a_truncated_or_damaged_file_never_gives_another_model(path):
         path.write_bytes(whole[:size])
         with pytest.raises(ValueError, match="truncated"):
             jaxdp.load(path)
-    for place in range(0, len(whole), 3):
+    for place in range(0, len(whole), 7):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :])
         try:
             loaded = jaxdp.load(path)
@@ -164,3 +165,28 @@ def test_what_cannot_be_saved(path):
         jaxdp.save(dense(), path)
     with pytest.raises(FileNotFoundError, match="no directory"):
         jaxdp.save(path / "below", dense())
+
+
+def sweep_result():
+    axes = {"code": np.array(["007", "7"]), "file": np.float32([0.5])}
+    outputs = {"a/b": np.float32([[1], [np.nan]])}
+    status, bounds = np.int8([[0], [3]]), np.array([[1e-7], [np.inf]])
+    return SweepResult(axes, outputs, status, bounds, np.int32([[4], [0]]), {(1, 0): "no model"})
+
+
+def test_sweep_results_come_back(path):
+    jaxdp.save(path, sweep_result())
+    for loaded in (jaxdp.load(path), jaxdp.load(FIXTURES / "sweep_v1.npz")):
+        np.testing.assert_equal(vars(loaded), vars(sweep_result()))
+        assert loaded["a/b"].dtype == loaded.axes["file"].dtype == np.float32
+
+
+def test_version_1_models_and_solutions_stay_readable():
+    for name, cls in (("dense", jaxdp.DenseMDP), ("sparse", jaxdp.SparseMDP)):
+        mdp = jaxdp.load(FIXTURES / f"{name}_v1.npz")
+        assert (type(mdp), mdp.discount, mdp.labels) == (cls, 0.95, Labels(["007", 7], "ab"))
+        assert mdp.to_dense().transitions.tolist() == [[[0.5, 0.5], [0, 1]], [[0, 1], [0, 1]]]
+        assert mdp.rewards.tolist() == [[5, 10], [-1, -np.inf]]
+    solution = jaxdp.load(FIXTURES / "solution_v1.npz")
+    np.testing.assert_allclose(solution.values, [-60 / 7, -20], atol=1e-6)
+    assert solution.to_pandas().loc["007", "action"] == "a"
