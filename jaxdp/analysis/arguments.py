@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.api.arguments import Request
-from jaxdp.execution.batch import Batch
 from jaxdp.models.arrays import Array, as_array, is_traced, namespace
 from jaxdp.models.base import MDP
 from jaxdp.models.validation import INVALID, classify_rows, describe_member, first
@@ -97,10 +96,6 @@ def add_seed(request: Request, seed: Any) -> None:
         high = seed >> 32 if seed.dtype.itemsize == 8 else 0 * seed
         data = namespace(seed).stack([high.astype(np.uint32), seed.astype(np.uint32)], -1)
     request.add("seed", data, 1, np.uint32)
-
-
-def member_count(request: Request) -> int:
-    return Batch.of(request.mdp, [request.arguments], [request.ranks]).size
 
 
 def as_key(data: Array) -> Array:

@@ -11,9 +11,9 @@ import numpy as np
 from jaxdp.analysis.arguments import add_start, is_sound
 from jaxdp.analysis.chain import Chain
 from jaxdp.analysis.failure import UnconvergedResult
+from jaxdp.analysis.members import for_each_member
 from jaxdp.analysis.visits import discounted_visits, long_run
 from jaxdp.api.arguments import Request
-from jaxdp.execution import map_members
 from jaxdp.models.arrays import Array, is_traced, namespace, precision_of
 from jaxdp.models.base import MDP
 from jaxdp.models.validation import describe_member, first
@@ -67,14 +67,14 @@ class _Result(NamedTuple):
     weights: Array
     error: Array  # relative to the total; NaN for invalid input
     # Where the answer has to be unique: the number of closed classes, and states of two of them.
-    classes: Array = np.int32([1, 0, 0])
+    classes: Array = np.array([1, 0, 0], np.int32)
 
 
 def _run(function: Callable, request: Request, policy: Any, tol: Any, max_iterations: Any) -> Array:
     request.add_policy("policy", policy)
     request.add_positive("tol", tol)
     request.add_count("max_iterations", max_iterations, least=1)
-    result = map_members(_Member(function), request.mdp, [request.arguments], [request.ranks])
+    result = for_each_member(_Member(function), request)
     with precision_of(request.mdp.dtype):
         failed = ~(result.error <= request.arguments["tol"])
         if is_traced(result):
@@ -86,8 +86,8 @@ def _run(function: Callable, request: Request, policy: Any, tol: Any, max_iterat
         raise UnconvergedResult(
             result.weights,
             f"the distribution{describe_member(index)} has an error bound of "
-            f"{np.asarray(result.error)[index]:.3g}, above tol, because the chain mixes too slowly; "
-            "raise max_iterations or tol. The last iterate is in .solution.",
+            f"{np.asarray(result.error)[index]:.3g}, above tol: the chain mixes too slowly. "
+            "Raise max_iterations or tol; the last iterate is in .solution.",
         )
     return result.weights
 

@@ -1,8 +1,9 @@
 """One random step of a model."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import register_dataclass
@@ -66,6 +67,16 @@ class Sampler:
             # An expected reward that is not finite marks a forbidden action or an invalid row.
             rewards = jnp.where(jnp.isfinite(rewards), jnp.where(leaked, 0, drawn), rewards)
         return Step(reached, rewards, leaked | self.is_terminal(jnp.maximum(reached, 0)), outcomes)
+
+
+def draw_uniforms(key: Array, time: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Numbers in [0, 1) with as many of 32 random bits as ``dtype`` holds.
+
+    JAX cannot lower 64 random bits inside a caller's ``jit`` while its x64 flag is off.
+    """
+    kept = min(32, np.finfo(dtype).nmant + 1)
+    bits = jax.random.bits(jax.random.fold_in(key, time), shape, np.uint32)
+    return (bits >> np.uint32(32 - kept)).astype(dtype) * 2.0**-kept
 
 
 def draw_starts(start: Array, uniforms: Array) -> Array:

@@ -16,14 +16,13 @@ from jaxdp.analysis.arguments import (
     add_start,
     as_key,
     is_sound,
-    member_count,
     whole_number,
 )
 from jaxdp.analysis.lottery import NOWHERE, lottery
-from jaxdp.analysis.sampling import Sampler, draw_starts
+from jaxdp.analysis.members import batch_of, for_each_member
+from jaxdp.analysis.sampling import Sampler, draw_starts, draw_uniforms
 from jaxdp.api.arguments import Request
-from jaxdp.execution import map_members
-from jaxdp.models.arrays import Array, namespace
+from jaxdp.models.arrays import Array, namespace, precision_of
 from jaxdp.models.base import MDP
 from jaxdp.models.reductions import gather
 from jaxdp.models.rows import DenseRows
@@ -47,15 +46,17 @@ class Episodes:
     @property
     def mean_return(self) -> Array:
         """``[...]``: the estimate of the policy's value at the start."""
-        return self.returns.mean(-1)
+        with precision_of(self.returns.dtype):
+            return self.returns.mean(-1)
 
     @property
     def standard_error(self) -> Array:
         """``[...]``: of `mean_return`; infinite for a single episode."""
         count = self.returns.shape[-1]
-        if count == 1:
-            return namespace(self.returns).full_like(self.returns[..., 0], np.inf)
-        return self.returns.std(-1) / math.sqrt(count - 1)
+        with precision_of(self.returns.dtype):
+            if count == 1:
+                return namespace(self.returns).full_like(self.returns[..., 0], np.inf)
+            return self.returns.std(-1) / math.sqrt(count - 1)
 
 
 def simulate(
@@ -86,15 +87,16 @@ def simulate(
     add_start(request, start)
     add_seed(request, seed)
     width = sum(mdp.dtype.itemsize if name == "rewards" else 4 for name in recorded)
-    check_fits("the episodes", member_count(request) * episodes * (32 + (steps + 1) * width))
+    check_fits("the episodes", batch_of(request).size * episodes * (32 + (steps + 1) * width))
     simulation = _Simulation(steps, episodes, recorded)
-    return map_members(simulation, mdp, [request.arguments], [request.ranks])
+    return for_each_member(simulation, request)
 
 
 class _Progress(NamedTuple):
     time: Array
     states: Array  # -1 once the episode is over
     returns: Array
+    excess: Array | None  # what rounding added to float32 returns (Kahan's summation)
     lengths: Array
     histories: dict[str, Array]
 
@@ -115,7 +117,7 @@ class _Simulation:
         start_key, action_key, outcome_key = jax.random.split(as_key(arguments["seed"]), 3)
 
         def uniforms(key: Array, time: Any) -> Array:
-            return jax.random.uniform(jax.random.fold_in(key, time), (self.episodes,), mdp.dtype)
+            return draw_uniforms(key, time, (self.episodes,), mdp.dtype)
 
         def advance(now: _Progress) -> _Progress:
             live, states = now.states != NOWHERE, jnp.maximum(now.states, 0)
@@ -131,10 +133,13 @@ class _Simulation:
                 "rewards": (now.time, rewards),
             }
             weight = jnp.where(now.time == 0, 1, jnp.exp(now.time * log_discount))
+            gain = weight * rewards if now.excess is None else weight * rewards - now.excess
+            returns = now.returns + gain
             return _Progress(
                 now.time + 1,
                 jnp.where(live & ~step.ended, step.next_states, NOWHERE),
-                now.returns + weight * rewards,
+                returns,
+                None if now.excess is None else (returns - now.returns) - gain,
                 now.lengths + live,
                 {
                     name: lax.dynamic_update_index_in_dim(rows, latest[name][1], latest[name][0], 0)
@@ -143,7 +148,7 @@ class _Simulation:
             )
 
         first = draw_starts(start, uniforms(start_key, 0)).clip(0, mdp.num_states - 1)
-        shape = (self.steps, self.episodes)
+        shape, unpaid = (self.steps, self.episodes), jnp.zeros(self.episodes, mdp.dtype)
         histories = {
             "states": jnp.full((self.steps + 1, self.episodes), NOWHERE).at[0].set(first),
             "actions": jnp.full(shape, NOWHERE),
@@ -152,7 +157,8 @@ class _Simulation:
         last = _Progress(
             np.int32(0),
             jnp.where(sampler.is_terminal(first) | ~sound, NOWHERE, first),
-            jnp.zeros(self.episodes, mdp.dtype),
+            unpaid,
+            unpaid if mdp.dtype == np.float32 else None,
             jnp.zeros(self.episodes, np.int32),
             {name: histories[name] for name in self.recorded},
         )

@@ -1,7 +1,7 @@
 """A model whose rows are counts plus a weight on the uniform distribution."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -189,7 +189,7 @@ class EstimatedMDP(MDP):
 
     def _renormalise(self) -> None:
         table = self._table
-        rows = table.rows
-        mass = jnp.where(table.leaks, 1, rows.expect(jnp.ones(self.num_states, self.dtype)))
+        rows, leaks = cast(SmoothedRows, table.rows), cast(Array, table.leaks)
+        mass = jnp.where(leaks, 1, rows.expect(jnp.ones(self.num_states, self.dtype)))
         rows = dataclasses.replace(rows, scale=rows.scale / mass, uniform=rows.uniform / mass)
         self._set(_table=dataclasses.replace(table, rows=rows))

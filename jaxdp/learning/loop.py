@@ -14,15 +14,14 @@ from jaxdp.analysis.arguments import (
     add_start,
     as_key,
     is_sound,
-    member_count,
     whole_number,
 )
 from jaxdp.analysis.failure import UnconvergedResult
 from jaxdp.analysis.lottery import NOWHERE, draw_once
-from jaxdp.analysis.sampling import Sampler, draw_starts
+from jaxdp.analysis.members import batch_of, for_each_member
+from jaxdp.analysis.sampling import Sampler, draw_starts, draw_uniforms
 from jaxdp.api.arguments import Request
 from jaxdp.api.solvers import solve
-from jaxdp.execution import map_members
 from jaxdp.execution.failure import CAUSES
 from jaxdp.learning.estimated import EstimatedMDP
 from jaxdp.learning.experience import checked_smoothing
@@ -77,10 +76,10 @@ def learn(
     for name, parameter in zip(names, parameters, strict=True):
         request.add(name, as_array(name, parameter), 0, mdp.dtype)
     each = 16 * (steps // interval + mdp.num_states * (1 + mdp.num_actions))
-    check_fits("the learning curves and visits", member_count(request) * each)
+    check_fits("the learning curves and visits", batch_of(request).size * each)
 
     run = _Learning(steps, interval, planner, rule, names)
-    learned, status = map_members(run, mdp, [request.arguments], [request.ranks])
+    learned, status = for_each_member(run, request)
     if not is_traced(status) and (index := first(np.asarray(status) != 0)) is not None:
         raise _failure(learned, index, int(status[index]))
     return learned
@@ -176,7 +175,7 @@ class _Learning:
         def play_round(carry: tuple[_Tally, _Plan], begin: Array) -> tuple[Any, Any]:
             tally, plan = carry
             length = jnp.minimum(self.interval, self.steps - begin)
-            uniforms = jax.random.uniform(jax.random.fold_in(key, begin), (self.interval, 3), dtype)
+            uniforms = draw_uniforms(key, begin, (self.interval, 3), dtype)
             fresh = draw_starts(start, uniforms[:, 2]).clip(0, mdp.num_states - 1)
 
             def advance(i: Array, carry: tuple[_Tally, Array, Array]) -> Any:
@@ -193,7 +192,10 @@ class _Learning:
 
         starts = start > 0 if start.ndim else start == sampler.process.states()
         at_end = (starts & sampler.is_terminal(sampler.process.states())).any()
-        status = jnp.where(is_sound(mdp, None, start), 0, int(Status.INVALID))
+        sound = is_sound(mdp, None, start)
+        for name in self.names:
+            sound &= ~jnp.isnan(arguments[name])
+        status = jnp.where(sound, 0, int(Status.INVALID))
         status = jnp.where(at_end, _STARTS_AT_END, status).astype(np.int32)
 
         nothing, unpaid = jnp.zeros(feasible.shape, np.int32), jnp.zeros(feasible.shape, dtype)
@@ -201,6 +203,6 @@ class _Learning:
         tally = _Tally(NOWHERE, np.int32(0), counts, nothing, nothing, unpaid)
         plan = _Plan(jnp.where(feasible, unpaid, -np.inf), unpaid[:, 0], nothing[:, 0], status)
         beginnings = jnp.arange(0, self.steps, self.interval, dtype=np.int32)
-        (tally, plan), curves = lax.scan(play_round, (tally, plan), beginnings)
+        (tally, plan), (ends, means, episodes) = lax.scan(play_round, (tally, plan), beginnings)
         values = jnp.where(plan.status == 0, plan.values, np.nan)
-        return Learned(*curves, plan.policy, values, tally.visits), plan.status
+        return Learned(ends, means, episodes, plan.policy, values, tally.visits), plan.status

@@ -24,8 +24,8 @@ class Slots:
 
     @classmethod
     def of(cls, process: Process) -> "Slots":
-        stored = isinstance(process, TableProcess)
-        rows = process.table.rows if stored else process.block(process.states()).rows  # type: ignore[attr-defined]
+        table = process.table if isinstance(process, TableProcess) else None
+        rows = (table or process.block(process.states())).rows
         if isinstance(rows, SparseRows):
             slots = cls(rows.successors.shape, rows)
         else:
