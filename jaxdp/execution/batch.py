@@ -34,7 +34,7 @@ class Batch:
 
     @functools.cached_property
     def own_shapes(self) -> list[tuple[int, ...]]:
-        shapes = zip(map(np.shape, self.leaves), self.ranks, strict=True)
+        shapes = zip([getattr(leaf, "shape", ()) for leaf in self.leaves], self.ranks, strict=True)
         return [shape[: len(shape) - rank] for shape, rank in shapes]
 
     @functools.cached_property
@@ -51,7 +51,7 @@ class Batch:
     def operands(self) -> tuple[Any, ...]:
         return self.structure.unflatten(self.leaves)
 
-    @property
+    @functools.cached_property
     def mdp(self) -> MDP:
         return self.operands[0]
 
@@ -72,6 +72,29 @@ class Batch:
 
         return self.structure.unflatten(map(select, self.leaves, self.own_shapes))
 
+    def take(self, members: Array) -> "Batch":
+        """These members along one batch axis. What they all share stays shared."""
+
+        def take(leaf: Array, rows: Array) -> Array:
+            # A run of members is a view, or the leaf itself.
+            if isinstance(rows, np.ndarray) and (np.diff(rows) == 1).all():
+                return leaf if len(rows) == len(leaf) else leaf[rows[0] : rows[-1] + 1]
+            return leaf[rows]
+
+        return self.with_leaves(jax.tree.leaves(self.member(members, take)))
+
+    @property
+    def member_types(self) -> tuple[tuple[tuple[int, ...], Any], ...]:
+        """The shapes and dtypes of one member's leaves."""
+        pairs = zip(self.leaves, self.own_shapes, strict=True)
+        return tuple([(leaf.shape[len(own) :], leaf.dtype) for leaf, own in pairs])
+
+    @property
+    def member_bytes(self) -> int:
+        """What each member holds that it does not share with all others."""
+        pairs = zip(self.leaves, map(math.prod, self.own_shapes), strict=True)
+        return sum(leaf.nbytes // count for leaf, count in pairs if count > 1)
+
     def _own_number(self, number: Array, own: tuple[int, ...]) -> Array:
         """A member's position in a leaf that is shared along some batch axes."""
         if own == self.shape:
@@ -82,3 +105,11 @@ class Batch:
             if own_size > 1:
                 position, stride = position + coordinate * stride, stride * own_size
         return position
+
+
+def store_rows(table: Any, size: int, numbers: np.ndarray, rows: Any) -> Any:
+    """Write some members' results into the NumPy arrays of all; None stands for zeros."""
+    if table is None:
+        table = jax.tree.map(lambda x: np.zeros((size, *x.shape[1:]), x.dtype), rows)
+    jax.tree.map(lambda whole, part: whole.__setitem__(numbers, part), table, rows)
+    return table

@@ -1,10 +1,16 @@
 """Making failure loud."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
-from jaxdp.models.arrays import Array
+from jaxdp.models.arrays import Array, precision_of
 from jaxdp.solvers.solution import Solution, Status
+
+_LISTED = 5
 
 CAUSES = {
     Status.MAX_ITERATIONS: "reached max_iterations; raise it, loosen tol, or use jaxdp.solve",
@@ -13,7 +19,10 @@ CAUSES = {
         "met NaN or overflow; build the model outside jit and vmap to have it checked, "
         "or scale the rewards down"
     ),
-    Status.UNBOUNDED: "has an unbounded value; discount it, or use relative_value_iteration",
+    Status.UNBOUNDED: (
+        "has an unbounded value; mark an end as terminal, discount it, "
+        "or use relative_value_iteration"
+    ),
     Status.MULTICHAIN: "has states with different gains, so no single gain describes it",
     Status.TIME_LIMIT: "ran out of time; raise time_limit",
 }
@@ -36,15 +45,62 @@ def _describe(solution: Solution, cause: Status) -> str:
     failed = np.asarray(solution.status) == cause
     who = "The model"
     if failed.ndim:
-        places = [tuple(p) if len(p) > 1 else p[0] for p in np.argwhere(failed)[:5].tolist()]
-        listed = ", ".join(map(str, places)) + (", ..." if failed.sum() > 5 else "")
+        listed = _listed(list(map(_member, np.argwhere(failed)[:_LISTED].tolist())), failed.sum())
         who = f"{failed.sum()} of {failed.size} members ({listed}): each"
     bound = np.asarray(solution.error_bound)[failed].max()
     iterations = np.asarray(solution.iterations)[failed].max()
-    return f"{who} {CAUSES[cause]}. The error bound is {bound:.3g} at iteration {iterations}."
+    sentences = [
+        f"{who} {CAUSES[cause]}.",
+        *_where(solution, cause, tuple(np.argwhere(failed)[0].tolist())),
+        f"The error bound is {bound:.3g} at iteration {iterations}.",
+    ]
+    if cause == Status.STALLED and bound == np.inf:
+        sentences.append(
+            "With γ = 1, a loop whose rewards cancel (+1, -1, ...) has no total reward, "
+            "and episodes of over 1e8 steps defeat float64."
+        )
+    return " ".join(sentences)
+
+
+def _where(solution: Solution, cause: Status, member: tuple[int, ...]) -> list[str]:
+    """The states at which the first failed member's values show the cause."""
+    if cause not in (Status.UNBOUNDED, Status.INVALID) or not _is_here(solution.values):
+        return []
+    values = np.asarray(solution.values)[member]
+    values = values.reshape(-1, values.shape[-1])[0]  # of a horizon, the first stage
+    marks = {"can gain for ever": values == np.inf, "can only lose for ever": values == -np.inf}
+    if cause == Status.INVALID:
+        faulty = ~np.isfinite(values)
+        marks = {} if faulty.all() else {"got no finite value": faulty}
+    sentences = []
+    for fault, marked in marks.items():
+        if count := np.count_nonzero(marked):
+            states = np.flatnonzero(marked)[:_LISTED].tolist()
+            names = [solution.labels.states[s] for s in states] if solution.labels else states
+            start = f"In member {_member(member)}, state" if member else "State"
+            sentences.append(f"{start}{'s' if count > 1 else ''} {_listed(names, count)} {fault}.")
+    return sentences
+
+
+def _member(index: Sequence[int]) -> Any:
+    return tuple(index) if len(index) > 1 else index[0]
+
+
+def _listed(first: list[Any], count: Any) -> str:
+    return ", ".join(map(repr, first)) + (", ..." if count > len(first) else "")
+
+
+def _is_here(array: Array) -> bool:
+    return getattr(array, "is_fully_addressable", True) or array.is_fully_replicated
 
 
 def raise_on_failure(solution: Solution) -> None:
+    if not _is_here(solution.converged):
+        # All processes must raise alike, or some would wait for the others for ever.
+        names = "converged", "status", "error_bound", "iterations"
+        fields = {name: getattr(solution, name) for name in names}
+        with precision_of(solution.error_bound.dtype):
+            solution = solution.replace(**multihost_utils.process_allgather(fields, tiled=True))
     if not np.asarray(solution.converged).all():
         raise ConvergenceError(solution)
 

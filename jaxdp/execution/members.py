@@ -7,9 +7,10 @@ import jax
 import numpy as np
 from jax.custom_batching import custom_vmap
 
-from jaxdp.execution.batch import Batch
-from jaxdp.execution.schedules import alone, from_host, in_one_program
-from jaxdp.models.arrays import Array, adopt, is_traced, precision_of, tracing
+from jaxdp.execution.batch import Batch, store_rows
+from jaxdp.execution.placement import Placement
+from jaxdp.execution.schedules import Schedule, in_one_program
+from jaxdp.models.arrays import Array, adopt, in_parallel, is_traced, precision_of, tracing
 from jaxdp.models.base import MDP
 
 
@@ -32,13 +33,23 @@ def is_concrete(batch: Batch) -> bool:
 
 
 def over_batch(function: Callable, batch: Batch) -> Any:
+    if not is_concrete(batch):
+        return in_one_program(function, batch)
+    placement = Placement.of(batch)
     if not batch.shape:
-        return alone(function, batch)
-    if is_concrete(batch):
-        flat = from_host(function, batch, np.arange(batch.size))
-    else:
-        flat = in_one_program(function, batch)
-    return jax.tree.map(lambda x: x.reshape(batch.shape + x.shape[1:]), flat)
+        return placement.schedules[0].run(function, np.zeros(1, int))
+
+    def run(task: tuple[Schedule, np.ndarray]) -> tuple[np.ndarray, Any]:
+        schedule, members = task
+        results = schedule.rows(schedule.run(function, members), slice(len(members)))
+        return schedule.numbers[members], results
+
+    tasks = [(schedule, chunk) for schedule in placement.schedules for chunk in schedule.chunks()]
+    threaded = any(schedule.workers > 1 for schedule in placement.schedules)
+    table = None
+    for numbers, results in in_parallel(run, tasks) if threaded else map(run, tasks):
+        table = store_rows(table, batch.size, numbers, results)
+    return placement.gathered(table)
 
 
 def absorbing_vmap(run: Callable[[Batch], Any], batch: Batch) -> Any:
@@ -69,5 +80,7 @@ def as_returned(results: Any) -> Any:
     leaves, structure = jax.tree.flatten(results)
     if is_traced(leaves):
         return results
-    truncated = not jax.config.jax_enable_x64 and any(x.dtype == np.float64 for x in leaves)
-    return structure.unflatten(map(np.asarray if truncated else adopt, leaves))
+    wide = [x for x in leaves if x.dtype == np.float64]
+    truncated = wide and not jax.config.jax_enable_x64
+    to_numpy = truncated and getattr(wide[0], "is_fully_addressable", True)
+    return structure.unflatten(map(np.asarray if to_numpy else adopt, leaves))

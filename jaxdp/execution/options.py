@@ -2,6 +2,8 @@
 
 from typing import Any, TypedDict
 
+from jaxdp.archive import PathLike
+
 
 class Options(TypedDict, total=False):
     """The keywords that all iterative solvers share.
@@ -14,9 +16,22 @@ class Options(TypedDict, total=False):
         throw: If true, as by default, a member that misses its tolerance raises
             `ConvergenceError`, or has NaN values under ``jit`` and ``vmap``. If false, it returns
             its last iterate and status.
+        progress: Whether to show a progress bar. By default it appears in a terminal or a
+            notebook, once the run is long.
+        time_limit: Seconds, after which unfinished members end with `Status.TIME_LIMIT`, their
+            values so far, and a true bound.
+        checkpoint: A file that is kept up to date, and from which the same call resumes.
+        devices: Where to solve: a device, a list to spread the work over, or a platform's name,
+            such as ``"cpu"`` or ``"gpu"``, for all its devices.
+
+    The last four do not work under ``jit``, ``vmap`` or ``grad``.
     """
 
     tol: Any
     max_iterations: Any
     initial_values: Any
     throw: bool
+    progress: bool | None
+    time_limit: float | None
+    checkpoint: PathLike | None
+    devices: Any

@@ -32,13 +32,15 @@ class ProgressBar:
         if self._bar is not None:
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update(done - self._bar.n)
-        elif self._wanted():
+        elif self.wanted:
             from tqdm.auto import tqdm  # slow to import, and most runs are short
 
             unit = f" {self._unit}"
             self._bar = tqdm(total=self._total, initial=done, unit=unit, postfix=note, miniters=0)
 
-    def _wanted(self) -> bool:
+    @property
+    def wanted(self) -> bool:
+        """Whether `show` would show anything now."""
         if self._progress is None and time.monotonic() - self._started > _LONG_SECONDS:
             self._progress = _interactive()
         return bool(self._progress)

@@ -8,69 +8,80 @@ import jax
 import numpy as np
 
 from jaxdp.execution.batch import Batch
+from jaxdp.execution.deadline import Deadline
 from jaxdp.execution.failure import mask_failures, raise_on_failure
-from jaxdp.execution.members import absorbing_vmap, as_returned, is_concrete, over_batch
+from jaxdp.execution.job import Job
+from jaxdp.execution.members import absorbing_vmap, as_returned, is_concrete
 from jaxdp.execution.options import Options
-from jaxdp.execution.schedules import from_host
+from jaxdp.execution.placement import Placement, default_device, read_devices, stays_on_cpu
+from jaxdp.execution.programs import alone
+from jaxdp.execution.schedules import (
+    LAUNCH_ENTRIES,
+    in_one_program,
+    like_accelerator,
+    sweeps_per_second,
+)
+from jaxdp.execution.slices import Layout, Pace, Slice, Solve, Start
 from jaxdp.models.arrays import is_traced, precision_of
 from jaxdp.models.base import MDP
 from jaxdp.solvers.linear import when
-from jaxdp.solvers.loop import Algorithm, Arguments, run_to_end
+from jaxdp.solvers.loop import Algorithm, Arguments
 from jaxdp.solvers.solution import Solution, Status
 
-
-@dataclasses.dataclass(frozen=True)
-class SolveMember:
-    algorithm: Algorithm
-
-    def __call__(self, mdp: MDP, arguments: Arguments) -> Solution:
-        return run_to_end(self.algorithm, mdp.process(), arguments, mdp.dtype)
-
-
-@dataclasses.dataclass(frozen=True)
-class SolveWidened:
-    """Solve a float32 member in float64, whose rounding is small enough to prove the bound."""
-
-    algorithm: Algorithm
-
-    def __call__(self, mdp: MDP, arguments: Arguments) -> Solution:
-        def widen(x: Any) -> Any:
-            return x.astype(np.float64) if x.dtype == np.float32 else x
-
-        with jax.enable_x64(True):
-            process, arguments = mdp.widened().process(), jax.tree.map(widen, arguments)
-            return run_to_end(self.algorithm, process, arguments, mdp.dtype)
+_HOST_OPTIONS = "progress", "time_limit", "checkpoint", "devices"
 
 
 @dataclasses.dataclass(frozen=True)
 class WidenIfStalled:
-    algorithm: Algorithm
+    solve: Solve
 
     def __call__(self, mdp: MDP, arguments: Arguments) -> Solution:
-        solution = SolveMember(self.algorithm)(mdp, arguments)
-        widened = SolveWidened(self.algorithm)
+        solution, widened = (
+            self.solve(mdp, arguments),
+            dataclasses.replace(self.solve, widened=True),
+        )
         return when(solution.status == Status.STALLED, lambda _: widened(mdp, arguments), solution)
 
 
-def _solve_batch(algorithm: Algorithm, batch: Batch) -> Solution:
-    may_widen = batch.mdp.dtype == np.float32 and algorithm.stops_on_tolerance
+def _solve_batch(algorithm: Algorithm, options: Options, batch: Batch) -> Solution:
+    asked = [name for name in _HOST_OPTIONS if options.get(name) is not None]
+    if options.get("progress") is False:
+        asked.remove("progress")
     if not is_concrete(batch):
-        return over_batch((WidenIfStalled if may_widen else SolveMember)(algorithm), batch)
+        if asked:
+            raise ValueError(
+                f"{asked[0]} does not work under jit, vmap or grad, where the host cannot step in; "
+                "pass the model, or the whole batch, to the solver directly"
+            )
+        return _solve_traced(algorithm, batch)
+    state = None
+    if not (asked or batch.shape or like_accelerator("cpu")) and stays_on_cpu(batch):
+        state, solution = _first_slice(algorithm, batch)
+        if np.asarray(solution.converged):
+            return solution
+    deadline = Deadline(options.get("time_limit"))
+    placement = Placement.of(batch, read_devices(options.get("devices")))
+    return Job(algorithm, batch, placement).run(options, deadline, state)
 
-    solution = over_batch(SolveMember(algorithm), batch)
-    if not may_widen or not (stalled := np.flatnonzero(solution.status == Status.STALLED)).size:
-        return solution
-    # Apart from the first program, so that most float32 solves never compile this one.
-    with jax.enable_x64(True):
-        if not batch.shape:
-            return over_batch(SolveWidened(algorithm), batch)
-        again = from_host(SolveWidened(algorithm), batch, stalled)
 
-    def merge(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        old[np.unravel_index(stalled, batch.shape)] = new
-        return old
+def _first_slice(algorithm: Algorithm, batch: Batch) -> tuple[Any, Solution]:
+    """Most single models end within it, and small ones sooner than a `Job` could be set up."""
+    solve = Solve(algorithm)
+    layout = Layout.of(Start(solve), batch, jax.config.jax_enable_x64)
+    sweeps = np.float32(-Pace(sweeps_per_second(batch.mdp.sweep_entries, "cpu")).sweeps(1, np.inf))
+    return alone(Slice(solve, layout), batch, (layout.blank(()),), (sweeps,))
 
-    return jax.tree.map(merge, solution, again)
+
+def _solve_traced(algorithm: Algorithm, batch: Batch) -> Solution:
+    light = batch.size * batch.mdp.sweep_entries <= LAUNCH_ENTRIES
+    solve = Solve(algorithm, launch_bound=light and like_accelerator(jax.default_backend()))
+    may_widen = batch.mdp.dtype == np.float32 and algorithm.stops_on_tolerance
+    return in_one_program(WidenIfStalled(solve) if may_widen else solve, batch)
+
+
+def _runs_on_cpu(options: Options) -> bool:
+    devices = read_devices(options.get("devices")) or [default_device()]
+    return not like_accelerator(devices[0].platform)
 
 
 def execute(
@@ -79,10 +90,10 @@ def execute(
     """Solve every member. ``ranks`` gives the trailing axes of each argument."""
     labels, throw = mdp.labels, options.get("throw", True)
     with precision_of(mdp.dtype):
-        if not is_traced(mdp) and jax.default_backend() == "cpu":
+        if not is_traced(mdp) and _runs_on_cpu(options):
             mdp = mdp.fastest_form()
         batch = Batch.of(mdp, [arguments], [ranks])
-        solution = absorbing_vmap(functools.partial(_solve_batch, algorithm), batch)
+        solution = absorbing_vmap(functools.partial(_solve_batch, algorithm, options), batch)
         if throw and is_traced(solution.status):
             solution = mask_failures(solution)
     solution = as_returned(solution)

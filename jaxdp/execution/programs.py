@@ -1,0 +1,67 @@
+"""The compiled programs that run a function of one member over several.
+
+Each calls ``function(mdp, *arguments, *rows, *shared)``: ``rows`` have one entry for each member
+that is run, and ``shared`` are the same for all.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdp.execution.batch import Batch
+from jaxdp.models.arrays import Array
+
+_jit = functools.partial(jax.jit, static_argnums=0)
+
+
+@_jit
+def alone(function: Callable, batch: Batch, rows: tuple = (), shared: tuple = ()) -> Any:
+    """A batch without batch axes; nor have ``rows`` and the results."""
+    return function(*batch.operands, *rows, *shared)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def together(
+    function: Callable, batch: Batch, size: int, rows: tuple = (), shared: tuple = ()
+) -> Any:
+    """``vmap`` over one batch axis: all members take each step, until the slowest has ended."""
+
+    def member(leaves: list[Array], rows: tuple) -> Any:
+        return function(*batch.structure.unflatten(leaves), *rows, *shared)
+
+    axes = [0 if own else None for own in batch.own_shapes]
+    return jax.vmap(member, (axes, 0), axis_size=size)(batch.leaves, rows)
+
+
+@_jit
+def in_turn(
+    function: Callable,
+    batch: Batch,
+    members: Array,
+    count: Array,
+    rows: tuple = (),
+    shared: tuple = (),
+) -> Any:
+    """The first ``count`` members one after another, so that each stays in cache until it ends."""
+
+    @jax.jit
+    def run(slot: Array) -> Any:
+        def row(x: Array) -> Array:
+            return lax.dynamic_index_in_dim(x, slot, keepdims=False, allow_negative_indices=False)
+
+        return function(*batch.member(row(members)), *jax.tree.map(row, rows), *shared)
+
+    def store(slot: Array, results: Any) -> Any:
+        write = functools.partial(
+            lax.dynamic_update_index_in_dim, index=slot, axis=0, allow_negative_indices=False
+        )
+        return jax.tree.map(write, results, run(slot))
+
+    shapes = jax.eval_shape(run, count)
+    blank = jax.tree.map(lambda x: jnp.zeros((len(members), *x.shape), x.dtype), shapes)
+    return lax.fori_loop(np.int32(0), count, store, blank)
