@@ -95,6 +95,20 @@ class Batch:
         pairs = zip(self.leaves, map(math.prod, self.own_shapes), strict=True)
         return sum(leaf.nbytes // count for leaf, count in pairs if count > 1)
 
+    def axes_to_divide(self, count: int) -> list[int]:
+        """The batch axes that have ``count`` members, longest first.
+
+        If the largest leaf has some, only those: along others, each part would need all of it.
+        """
+        sizes = [math.prod(np.shape(leaf)) for leaf in self.leaves]
+        own = self.own_shapes[sizes.index(max(sizes))]
+        shape = (
+            (1,) * (len(self.shape) - len(own)) + own
+            if max(own, default=0) >= count
+            else self.shape
+        )
+        return sorted((i for i, n in enumerate(shape) if n >= count), key=lambda i: -shape[i])
+
     def _own_number(self, number: Array, own: tuple[int, ...]) -> Array:
         """A member's position in a leaf that is shared along some batch axes."""
         if own == self.shape:

@@ -9,7 +9,8 @@ from jax.custom_batching import custom_vmap
 
 from jaxdp.execution.batch import Batch, store_rows
 from jaxdp.execution.placement import Placement
-from jaxdp.execution.schedules import Schedule, in_one_program
+from jaxdp.execution.schedules import Schedule
+from jaxdp.execution.traced import in_one_program
 from jaxdp.models.arrays import Array, adopt, in_parallel, is_traced, precision_of, tracing
 from jaxdp.models.base import MDP
 

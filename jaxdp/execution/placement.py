@@ -150,14 +150,11 @@ def _where_it_lies(batch: Batch, leading: int) -> Placement | None:
 def _spread(batch: Batch, devices: Sequence[Any]) -> Placement:
     """Over members, which need no communication, if an axis has one for each device."""
     mesh, count = Mesh(np.array(devices), ("devices",)), len(devices)
-    if max(batch.shape, default=0) < count:
+    if not (axes := batch.axes_to_divide(count)):
         even = batch.mdp.num_states % count == 0
         states = NamedSharding(mesh, PartitionSpec("devices")) if even else None
         return _over_states(batch, devices, states)
-    # Not an axis along which the table is shared, or each device would need all of it.
-    owned = max(zip(batch.leaves, batch.own_shapes, strict=True), key=lambda x: x[0].nbytes)[1]
-    owned = (1,) * (len(batch.shape) - len(owned)) + owned
-    axis = max(range(len(owned)), key=lambda i: (owned[i] >= count, batch.shape[i]))
+    axis = next((i for i in axes if batch.shape[i] % count == 0), axes[0])
     size = batch.shape[axis]
     whole = [slice(None)] * len(batch.shape)
     indices = {

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.execution.batch import Batch
@@ -253,13 +252,13 @@ def _members_that_fit(batch: Batch, memory: int) -> int:
     return memory // (2 * batch.member_bytes + working)
 
 
-def _vectorises(batch: Batch, platform: str) -> bool:
+def vectorises(batch: Batch, platform: str) -> bool:
     return like_accelerator(platform) or (shares_dense_rows(batch) and batch.size >= 4)
 
 
 def schedule_for(batch: Batch, device: Any, numbers: np.ndarray) -> Schedule:
     """``device`` is None for a batch that lies on the default CPU device and can stay there."""
-    if batch.shape and _vectorises(batch, "cpu" if device is None else device.platform):
+    if batch.shape and vectorises(batch, "cpu" if device is None else device.platform):
         memory = free_memory(device or jax.local_devices(backend="cpu")[0])
         width = _members_that_fit(batch, memory * 3 // 4)
         if width > 1:
@@ -269,17 +268,3 @@ def schedule_for(batch: Batch, device: Any, numbers: np.ndarray) -> Schedule:
         if batch.mdp.sweep_entries < (_LARGE_ENTRIES if few else _CHUNK_ENTRIES):
             return InTurn(batch, device, numbers)
     return OneByOne(batch, device, numbers)
-
-
-def in_one_program(function: Callable, batch: Batch) -> Any:
-    """All members, inside the caller's transformation."""
-    if not batch.shape:
-        return alone(function, batch)
-    if _vectorises(batch, jax.default_backend()):
-        if shares_dense_rows(batch):
-            function = Viewing(function, SharedDynamics)
-        flat = together(function, batch.take(np.arange(batch.size)), batch.size)
-    else:
-        members = jnp.arange(batch.size, dtype=np.int32)
-        flat = in_turn(function, batch, members, np.int32(batch.size))
-    return jax.tree.map(lambda x: x.reshape(batch.shape + x.shape[1:]), flat)

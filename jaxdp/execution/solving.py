@@ -17,11 +17,11 @@ from jaxdp.execution.placement import Placement, default_device, read_devices, s
 from jaxdp.execution.programs import alone
 from jaxdp.execution.schedules import (
     LAUNCH_ENTRIES,
-    in_one_program,
     like_accelerator,
     sweeps_per_second,
 )
 from jaxdp.execution.slices import Layout, Pace, Slice, Solve, Start
+from jaxdp.execution.traced import in_one_program
 from jaxdp.models.arrays import is_traced, precision_of
 from jaxdp.models.base import MDP
 from jaxdp.solvers.linear import when
@@ -75,8 +75,11 @@ def _first_slice(algorithm: Algorithm, batch: Batch) -> tuple[Any, Solution]:
 def _solve_traced(algorithm: Algorithm, batch: Batch) -> Solution:
     light = batch.size * batch.mdp.sweep_entries <= LAUNCH_ENTRIES
     solve = Solve(algorithm, launch_bound=light and like_accelerator(jax.default_backend()))
-    may_widen = batch.mdp.dtype == np.float32 and algorithm.stops_on_tolerance
-    return in_one_program(WidenIfStalled(solve) if may_widen else solve, batch)
+    if batch.mdp.dtype != np.float32 or not algorithm.stops_on_tolerance:
+        return in_one_program(solve, batch)
+    # Around the schedule too: `vmap` traces a loop again after the function has returned.
+    with jax.enable_x64(True):
+        return in_one_program(WidenIfStalled(solve), batch)
 
 
 def _runs_on_cpu(options: Options) -> bool:

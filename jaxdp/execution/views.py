@@ -50,6 +50,10 @@ class SharedProcess(TableProcess):
     def fits_densely(self) -> bool:
         return False
 
+    @property
+    def fits_one_kernel(self) -> bool:
+        return False
+
     def _restrict(self, policy: Array, constants: Constants) -> Process:
         chain = self.table.under(policy)
         if self.num_actions > 1:

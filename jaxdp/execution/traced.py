@@ -1,0 +1,109 @@
+"""A batch inside the caller's transformation, where everything must be one program."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, auto_axes
+
+from jaxdp.execution.batch import Batch
+from jaxdp.execution.programs import alone, in_turn, together
+from jaxdp.execution.schedules import shares_dense_rows, vectorises
+from jaxdp.execution.sharded import Division, OverStates, has_state_axis
+from jaxdp.execution.views import SharedDynamics, Viewing
+from jaxdp.models.arrays import Array
+
+
+def in_one_program(function: Callable, batch: Batch) -> Any:
+    """``function`` of each member, with the batch's axes."""
+    if (mesh := _mesh(batch)) is None:
+        return _on_one_device(function, batch)
+    auto = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+    axis = _member_axis(batch, mesh.size)
+    spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, mesh.axis_names)
+
+    def run(batch: Batch) -> Any:
+        if axis is None:
+            return _over_states(function, batch, auto)
+        return _over_members(function, batch, auto, axis)
+
+    if mesh == auto:
+        return run(batch)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return auto_axes(run, out_sharding=NamedSharding(mesh, spec))(batch)
+
+
+def _on_one_device(function: Callable, batch: Batch) -> Any:
+    if not batch.shape:
+        return alone(function, batch)
+    if not vectorises(batch, jax.default_backend()):
+        return _in_turn(function, batch)
+    if shares_dense_rows(batch):
+        function = Viewing(function, SharedDynamics)
+    return _shaped(together(function, batch.take(np.arange(batch.size)), batch.size), batch)
+
+
+def _in_turn(function: Callable, batch: Batch) -> Any:
+    members = jnp.arange(batch.size, dtype=np.int32)
+    return _shaped(in_turn(function, batch, members, np.int32(batch.size)), batch)
+
+
+def _shaped(flat: Any, batch: Batch) -> Any:
+    return jax.tree.map(lambda x: x.reshape(batch.shape + x.shape[1:]), flat)
+
+
+def _mesh(batch: Batch) -> Any:
+    """The mesh over which some leaf may be divided. Only explicit axes show in a traced type."""
+    for leaf in batch.leaves:
+        sharding = jax.typeof(leaf).sharding
+        mesh = sharding.mesh
+        if mesh.size > 1 and not mesh.manual_axes and (mesh.auto_axes or any(sharding.spec)):
+            return mesh
+    return None
+
+
+def _member_axis(batch: Batch, count: int) -> int | None:
+    """The batch axis to divide among ``count`` devices, or None to divide the states."""
+    for leaf, own in zip(batch.leaves, batch.own_shapes, strict=True):
+        if any(jax.typeof(leaf).sharding.spec[len(own) :]):
+            return None
+    return next(
+        (axis for axis in batch.axes_to_divide(count) if batch.shape[axis] % count == 0), None
+    )
+
+
+def _over_members(function: Callable, batch: Batch, mesh: Any, axis: int) -> Any:
+    def spec(own: tuple[int, ...]) -> PartitionSpec:
+        place = axis - len(batch.shape) + len(own)
+        divided = place >= 0 and own[place] > 1
+        return PartitionSpec(*[None] * place, mesh.axis_names) if divided else PartitionSpec()
+
+    return jax.shard_map(
+        lambda leaves: _on_one_device(function, batch.with_leaves(leaves)),
+        mesh=mesh,
+        in_specs=(list(map(spec, batch.own_shapes)),),
+        out_specs=spec(batch.shape),
+        check_vma=False,
+    )(batch.leaves)
+
+
+def _over_states(function: Callable, batch: Batch, mesh: Any) -> Any:
+    division = Division(mesh, batch.mdp.num_states)
+
+    def constrain(tree: Any, *spec: Any) -> Any:
+        return lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec(*spec)))
+
+    def place(leaf: Array, own: tuple[int, ...], divided: bool) -> Array:
+        if not divided:
+            return constrain(leaf)
+        missing = division.share * mesh.size - division.num_states
+        padded = jnp.pad(leaf, [(0, missing * (i == len(own))) for i in range(leaf.ndim)])
+        return constrain(padded, *[None] * len(own), mesh.axis_names)
+
+    divided = [*has_state_axis(batch.mdp), *[False] * len(batch.leaves)]
+    batch = batch.with_leaves(list(map(place, batch.leaves, batch.own_shapes, divided)))
+    run = _in_turn if batch.shape else alone
+    return constrain(run(Viewing(function, OverStates, (division,)), batch))
