@@ -169,7 +169,7 @@ def sweep_lines(
     if len(names) > _LEGEND_LINES:
         levels = np.asarray(names) if numeric else np.arange(len(names))
         scale = colors.LogNorm if _is_geometric(levels) else colors.Normalize
-        shades = cm.ScalarMappable(scale(levels.min(), levels.max()))
+        shades = cm.ScalarMappable(scale(float(levels.min()), float(levels.max())))
         bar = ax.figure.colorbar(shades, ax=ax, label=by)
         if not numeric:
             _name_ticks(bar.ax.yaxis, np.asarray(names))
@@ -226,8 +226,8 @@ def _sweep_table(
     """The output as ``[*shown, all other members]``, and words for its mean over the last axis."""
     if not set(shown) <= result.axes.keys() or len(set(shown)) < len(shown):
         raise ValueError(f"{shown} must be distinct parameters among {list(result.axes)}")
-    index, rank = state if isinstance(state, tuple) else (state,), len(result.shape)
-    own = result[output].shape[rank:]
+    index: Any = state if isinstance(state, tuple) else (state,)
+    own = result[output].shape[len(result.shape) :]
     if len(index) != len(own):
         raise ValueError(f"each member's {output} has shape {own}; state= must index one entry")
     table = result[output][..., *index].astype(float)

@@ -31,7 +31,7 @@ def save(path: archive.PathLike, item: Any) -> None:
         if isinstance(item, cls):
             return archive.write(path, kind, pack(item))
     hint = "; store this model's tables with .to_sparse()" if hasattr(item, "to_sparse") else ""
-    raise TypeError(f"save takes a {' or '.join(_KINDS)}, not a {type(item).__name__}{hint}")
+    raise TypeError(f"save takes one of {', '.join(_KINDS)}, not {type(item).__name__}{hint}")
 
 
 def load(path: archive.PathLike) -> Any:

@@ -82,6 +82,22 @@ def test_a_start_state_that_endings_lead_to_keeps_its_value():
     np.testing.assert_allclose(q[:, 0], [7 / 3, 8 / 3])
 
 
+def test_long_rows_in_a_batch_stay_with_their_members():
+    size = 400
+
+    def with_hub(hub):
+        table = [[[(1.0, state, 0.0, False)]] for state in range(size)]
+        table[hub] = [[(1 / size, state, state, False) for state in range(size)]]
+        return with_table(table)
+
+    batch = jaxdp.from_gymnasium([with_hub(3), with_table([[[(1, 0, 0, 1)]]]), with_hub(0)], 0.5)
+    assert batch.overflow is not None
+    expected = np.stack([np.eye(size), np.zeros((size, size)), np.eye(size)])
+    expected[0, 3] = expected[2, 0] = 1 / size
+    np.testing.assert_allclose(batch.to_dense().transitions[::2, :, 0], expected[::2])
+    np.testing.assert_allclose(batch.rewards[[0, 2], [3, 0], 0], (size - 1) / 2)
+
+
 def test_unlisted_actions_are_infeasible():
     table = {0: {1: [(1.0, 1, -1.0, True)]}, 1: {}}
     mdp = jaxdp.from_gymnasium(with_table(table), 0.5)
@@ -92,7 +108,7 @@ def test_unlisted_actions_are_infeasible():
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ({0: {0: [(0.9, 0, 0, True)]}}, r"P\[0\]\[0\] sum to 0.9"),
+        ({0: {0: [(0.9, 0, 0, True)]}}, r"P\[0\]\[0\] .* sum to 0.9"),
         ({0: {0: [(1.5, 0, 0, False), (-0.5, 0, 0, False)]}}, "negative"),
         ({0: {0: [(1, 1, 0, False)]}}, "states are 0 to 0"),
         ({0: {0: [(1, -1, 0, False)]}}, "states are 0 to 0"),

@@ -159,7 +159,7 @@ def test_overwriting_keeps_links_and_permissions(path):
 
 
 def test_what_cannot_be_saved(path):
-    with pytest.raises(TypeError, match="not a dict"):
+    with pytest.raises(TypeError, match="not dict"):
         jaxdp.save(path, {})
     with pytest.raises(TypeError, match="path comes first"):
         jaxdp.save(dense(), path)

@@ -1,5 +1,6 @@
 """A model that behaves as a Gymnasium environment. Importing this module imports Gymnasium."""
 
+import functools
 from typing import Any
 
 import gymnasium
@@ -26,7 +27,7 @@ class ModelEnv(gymnasium.Env):
         self.mdp = mdp
         self.observation_space = gymnasium.spaces.Discrete(mdp.num_states)
         self.action_space = gymnasium.spaces.Discrete(mdp.num_actions)
-        self.spec = EnvSpec("jaxdp/Model-v0", entry_point=lambda **_: ModelEnv(mdp, start))
+        self.spec = EnvSpec("jaxdp/Model-v0", entry_point=functools.partial(ModelEnv, mdp, start))
         with precision_of(mdp.dtype):
             self._sampler = jax.jit(Sampler.of)(mdp)
         terminal = self._sampler.process.terminal

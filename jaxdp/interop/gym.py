@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxdp.interop.outcomes import Outcomes, build_model, faulty_pair
-from jaxdp.models import MDP, DenseMDP, SparseMDP, stack
+from jaxdp.models import MDP, DenseMDP, SparseMDP
 from jaxdp.models.arrays import Array
 from jaxdp.models.normalise import is_state
 
@@ -28,7 +28,7 @@ _HARMLESS = (
 )
 
 
-def from_gymnasium(env: Any, discount: Array) -> MDP:
+def from_gymnasium(env: Any, discount: Array) -> DenseMDP | SparseMDP:
     """The model of an environment that has a ``P`` table, or the batch of a list of them.
 
     ``P[state][action]`` lists (probability, next state, reward, terminated). States and actions
@@ -40,16 +40,25 @@ def from_gymnasium(env: Any, discount: Array) -> MDP:
         discount: ``[...]``; for a list it broadcasts against ``[B]``.
     """
     if hasattr(env, "P") or isinstance(env, str | Mapping) or not isinstance(env, Iterable):
-        return _model(env, discount)
-    models = []
+        outcomes, size, num_actions = _outcomes(_table(env))
+        return build_model(outcomes, outcomes.terminal(size), num_actions, discount)
+    members = []
     for number, member in enumerate(env):
         try:
-            models.append(_model(member, 0.0))
+            members.append(_outcomes(_table(member)))
         except (TypeError, ValueError) as error:
             raise type(error)(f"environment {number}: {error}") from None
-    if not models:
+    if not members:
         raise ValueError("the list of environments is empty")
-    return stack(models).replace(discount=discount)
+    parts, sizes, counts = zip(*members, strict=True)
+    size = max(sizes)
+    outcomes = Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
+    offsets = np.repeat(size * np.arange(len(parts)), [len(part.states) for part in parts])
+    outcomes = outcomes._replace(
+        states=outcomes.states + offsets, successors=outcomes.successors + offsets
+    )
+    terminal = outcomes.terminal(len(parts) * size).reshape(-1, size)
+    return build_model(outcomes, terminal, max(counts), discount)
 
 
 def to_gymnasium(mdp: MDP, start: Array | None = None) -> "gymnasium.Env":
@@ -64,15 +73,6 @@ def to_gymnasium(mdp: MDP, start: Array | None = None) -> "gymnasium.Env":
     from jaxdp.interop.environment import ModelEnv
 
     return ModelEnv(mdp, start)
-
-
-def _model(env: Any, discount: Array) -> DenseMDP | SparseMDP:
-    table = _table(env)
-    outcomes, num_actions = _outcomes(table)
-    if fault := faulty_pair(outcomes, num_actions):
-        state, action = outcomes.states[fault[0]], outcomes.actions[fault[0]]
-        raise ValueError(f"the probabilities in P[{state}][{action}] sum to {fault[1]:.9g}, not 1")
-    return build_model(outcomes, outcomes.terminal(len(table)), num_actions, discount)
 
 
 def _table(env: Any) -> Any:
@@ -99,8 +99,8 @@ def _table(env: Any) -> Any:
     return env.P
 
 
-def _outcomes(table: Any) -> tuple[Outcomes, int]:
-    """The entries of the table, and the number of actions."""
+def _outcomes(table: Any) -> tuple[Outcomes, int, int]:
+    """The entries of the table, and the numbers of states and actions."""
     size = len(table)
     if isinstance(table, Mapping):
         for state in set(range(size)).difference(table):
@@ -138,4 +138,8 @@ def _outcomes(table: Any) -> tuple[Outcomes, int]:
             raise ValueError(f"P[{states[at]}][{taken[at]}] lists {entries[at]}, but {problem}")
     successors = np.where(known, successors, 0).astype(np.int64)
     outcomes = Outcomes(states, taken, successors, probabilities, rewards, ended != 0)
-    return outcomes, int(max(actions)) + 1
+    num_actions = int(max(actions)) + 1
+    if fault := faulty_pair(outcomes, num_actions):
+        at, total = fault
+        raise ValueError(f"P[{states[at]}][{taken[at]}] has probabilities that sum to {total:.9g}")
+    return outcomes, size, num_actions

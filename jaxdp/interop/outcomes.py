@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxdp.models import DenseMDP, SparseMDP
 from jaxdp.models.arrays import Array
+from jaxdp.models.packing import places_in_rows
 from jaxdp.models.ragged import tabulate
 from jaxdp.models.validation import INVALID, check_fits, classify_rows
 
@@ -42,10 +43,13 @@ class Outcomes(NamedTuple):
 def build_model(
     outcomes: Outcomes, terminal: np.ndarray, num_actions: int, discount: Array
 ) -> DenseMDP | SparseMDP:
-    """The outcomes must have passed `faulty_pair`. A pair that has none is infeasible."""
-    shape = (len(terminal), num_actions)
-    size, dtype = shape[0] * num_actions, outcomes.probabilities.dtype
-    check_fits(f"a table of {shape[0]:,} states by {num_actions:,} actions", 40 * size)
+    """The outcomes must have passed `faulty_pair`. A pair that has none is infeasible.
+
+    ``terminal`` is ``[S]``, or ``[B, S]`` for a batch in which member b's states start at b·S.
+    """
+    shape, num_states = (*terminal.shape, num_actions), terminal.shape[-1]
+    size, dtype = terminal.size * num_actions, outcomes.probabilities.dtype
+    check_fits(f"a table of {terminal.size:,} states by {num_actions:,} actions", 40 * size)
     outcomes = outcomes.select(np.flatnonzero(outcomes.probabilities > 0))
     outcomes = outcomes.select(np.argsort(outcomes.pairs(num_actions), kind="stable"))
     pairs, rewards = outcomes.pairs(num_actions), outcomes.rewards
@@ -60,26 +64,43 @@ def build_model(
     means = means.astype(dtype).reshape(shape)
 
     # An ending that no terminal state can express becomes probability missing from its row.
-    kept = ~outcomes.ended | terminal[outcomes.successors]
+    kept = ~outcomes.ended | terminal.ravel()[outcomes.successors]
     by_transition = varied.any() and not rewards[~kept].any()
-    pairs, successors, probabilities = pairs[kept], outcomes.successors[kept], probabilities[kept]
+    pairs, probabilities = pairs[kept], probabilities[kept]
+    successors = outcomes.successors[kept] % num_states
     feasible = (mass > 0).reshape(shape)
     options: dict = {
+        "rewards": means,
+        "reward_per": "action",
         "discount": discount,
         "terminal": terminal if terminal.any() else None,
-        "feasible": None if (feasible | terminal[:, None]).all() else feasible,
+        "feasible": None if (feasible | terminal[..., None]).all() else feasible,
         "episodic": not kept.all(),
     }
 
-    lengths = np.bincount(pairs, minlength=size).reshape(shape)
+    lengths = np.bincount(pairs, minlength=size).reshape(-1, num_actions)
     paid = rewards[kept].astype(dtype) if by_transition else None
-    table: dict = {"rewards": means, "reward_per": "action"}
-    model = SparseMDP(**table | tabulate(lengths, successors, probabilities, paid), **options)
+    table = tabulate(lengths, successors, probabilities, paid)
+    if terminal.ndim > 1:
+        table = _by_member(table, *terminal.shape)
+    model = SparseMDP(**options | table)
     # Dense rows would merge two rewards for one successor into their mean.
-    full = 2 * len(pairs) > size * shape[0]
-    if full and not (by_transition and _repeats(pairs * shape[0] + successors)):
+    full = 2 * len(pairs) > size * num_states
+    if full and not (by_transition and _repeats(pairs * num_states + successors)):
         return model.to_dense()
     return model
+
+
+def _by_member(table: dict, count: int, num_states: int) -> dict:
+    """Split the B·S states of `tabulate`'s result into B members."""
+    for name in table.keys() & {"successors", "probabilities", "rewards"}:
+        table[name] = table[name].reshape(count, num_states, *table[name].shape[1:])
+    if (entries := table["overflow"]) is not None:
+        members, entries[:, 0] = np.divmod(entries[:, 0].astype(np.int64), num_states)
+        places = places_in_rows(members, count)
+        table["overflow"] = np.zeros((count, places.max() + 1, 4))
+        table["overflow"][members, places] = entries
+    return table
 
 
 def faulty_pair(outcomes: Outcomes, num_actions: int) -> tuple[int, float] | None:
