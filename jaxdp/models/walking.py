@@ -1,54 +1,92 @@
-"""Expectations for a few states at a time, at the cost of their own entries only."""
+"""Visiting a few states at a time, each for the cost of its own entries."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
+from jax.custom_batching import sequential_vmap
 
 from jaxdp.models.arrays import Array
-from jaxdp.models.process import Block
+from jaxdp.models.process import Block, Process, TableProcess
 from jaxdp.models.reductions import as_one_kernel, gather
 from jaxdp.models.rows import Overflow, SparseRows
 
 
+def _in_one_kernel(function: Callable[..., Array], *operands: Any) -> Array:
+    if jax.default_backend() != "cpu":
+        return function(*operands)
+
+    # XLA aborts if such a kernel has an operand that nothing reads.
+    def reading_all(*operands: Any) -> tuple[Array, list[Array]]:
+        return function(*operands), [x.ravel()[:1] for x in jax.tree.leaves(operands)]
+
+    # Vectorising would bring in scatters, which the kernel cannot hold.
+    @sequential_vmap
+    def call(*operands: Any) -> Array:
+        return lax.optimization_barrier(as_one_kernel(reading_all)(*operands))[0]
+
+    return call(*operands)
+
+
 def _walk(extra: Overflow, values: Array) -> Array:
     """``[n, A]``: each row's share of the overflow's expectation."""
+    nothing = jnp.zeros((), values.dtype)
 
     def add(entry: Array, total: Array) -> Array:
         successor = gather(extra.successors, entry)
         return total + gather(extra.probabilities, entry) * gather(values, successor)
 
-    def walk_row(segment: Array) -> Array:
-        def entries(_: None) -> Array:
-            start, stop = (jnp.searchsorted(extra.segments, segment + step) for step in (0, 1))
-            return lax.fori_loop(start, stop, add, nothing)
-
-        nothing = jnp.zeros((), values.dtype)
-        return lax.cond(segment > 0, entries, lambda _: nothing, None)
+    def entries(segment: Array) -> Array:
+        start, stop = (jnp.searchsorted(extra.segments, segment + step) for step in (0, 1))
+        return lax.fori_loop(start, stop, add, nothing)
 
     rows = extra.segment_of_row
-    return lax.map(walk_row, rows.ravel().astype(np.int32)).reshape(rows.shape)
+    totals = lax.map(lambda row: lax.cond(row > 0, entries, lambda _: nothing, row), rows.ravel())
+    return totals.reshape(rows.shape)
 
 
+@dataclasses.dataclass(frozen=True)
 class _WalkedRows(SparseRows):
+    """`SparseRows.expect` reads every long row of the model, however few states it serves."""
+
     def expect(self, values: Array) -> Array:
+        assert self.overflow is not None
         padded = SparseRows(self.successors, self.probabilities).expect(values)
-        return padded + as_one_kernel(_walk)(self.overflow, values)
+        return padded + _walk(self.overflow, values)
 
 
-def few_lookahead(block: Block, values: Array, discount: Array) -> Array:
-    """`Block.lookahead` for a small block, which would otherwise read every long row."""
-
-    def has_long_rows(node: Any) -> bool:
+def _small_block(process: Process, states: Array) -> Block:
+    def is_ragged(node: Any) -> bool:
         return isinstance(node, SparseRows) and node.overflow is not None
 
     def walked(node: Any) -> Any:
-        if not has_long_rows(node):
-            return node
-        return _WalkedRows(node.successors, node.probabilities, node.overflow)
+        return _WalkedRows(**vars(node)) if is_ragged(node) else node
 
-    rows = jax.tree.map(walked, block.rows, is_leaf=has_long_rows)
-    return dataclasses.replace(block, rows=rows).lookahead(values, discount)
+    return jax.tree.map(walked, process.block(states), is_leaf=is_ragged)
+
+
+def update_in_turn(
+    process: Process, rule: Callable[[Block, Array, Array], Array], values: Array, blocks: Array
+) -> Array:
+    """For each row of states in ``blocks[count, n]``, store ``rule(block, values, discount)``."""
+    singly = blocks.shape[1] == 1
+
+    def update_all(process: Process, values: Array, blocks: Array) -> Array:
+        def update(number: Array, values: Array) -> Array:
+            states = lax.dynamic_index_in_dim(
+                blocks, number, 0, False, allow_negative_indices=False
+            )
+            new = rule(_small_block(process, states), values, process.constants.discount)
+            if singly:
+                return lax.dynamic_update_slice(values, new, states, allow_negative_indices=False)
+            return values.at[states].set(new, mode="promise_in_bounds")
+
+        return lax.fori_loop(0, len(blocks), update, values)
+
+    # A model's own function may hold operations that one kernel cannot.
+    if singly and isinstance(process, TableProcess):
+        return _in_one_kernel(update_all, process, values, blocks)
+    return update_all(process, values, blocks)
