@@ -89,7 +89,7 @@ def test_reward_forms():
     mdp = sparse(rewards=paid, reward_per="transition")
     for form in mdp, mdp.to_dense(), mdp.to_dense().to_sparse():
         assert_allclose(lookahead(form), Q - REWARDS + (PROBABILITIES * paid).sum(-1))
-    assert mdp.outcome_rewards(np.array([1]), np.array([0]), np.array([2])) == paid[1, 0, 2]
+    assert mdp.outcome_rewards(*np.array([[1], [0], [2]])).tolist() == [paid[1, 0, 2]]
 
 
 def test_rewards_of_impossible_transitions_are_ignored():
@@ -156,6 +156,17 @@ def test_precision_follows_the_arrays():
     assert wide.transitions.dtype == wide.rewards.dtype == np.float64
     assert_allclose(wide.transitions.sum(-1), 1, rtol=1e-15)
     assert dense().replace(rewards=narrow["rewards"]).dtype == np.float64
+
+
+def test_a_traced_replace_keeps_all_digits_of_the_discount():
+    mdp = dense(transitions=np.float32(TRANSITIONS), rewards=np.float32(REWARDS), discount=0.99999)
+    assert_same(jax.jit(lambda mdp: mdp.replace(rewards=mdp.rewards))(mdp), mdp)
+
+
+@pytest.mark.filterwarnings("error")
+def test_traced_float32_rewards_narrow_a_traced_float64_model():
+    replaced = jax.jit(lambda mdp, rewards: mdp.replace(rewards=rewards))
+    assert_allclose(lookahead(replaced(sparse(), np.float32(REWARDS))), Q, rtol=1e-5)
 
 
 def test_a_ragged_model_widens():
@@ -313,6 +324,20 @@ def test_replace_shares_what_is_unchanged():
     assert isinstance(dense().fastest_form(), DenseMDP)
     with pytest.raises(TypeError, match="gamma"):
         mdp.replace(gamma=0.5)
+
+
+def test_the_fastest_form_knows_the_offsets_of_a_walk():
+    def offsets(mdp):
+        with jax.enable_x64(True):
+            return mdp.fastest_form()[0].process().table.rows.offsets
+
+    successors = (np.arange(200)[:, None, None] + [[-1, 0, 50], [1, 0, 50]]).clip(0, 199)
+    probabilities = np.broadcast_to([0.8, 0.2, 0], successors.shape)
+    walk = SparseMDP(successors, probabilities, np.zeros((200, 2)), [0.9, 0.5])
+    assert offsets(walk) == offsets(walk.to_dense()) == (-1, 0, 1)
+    assert offsets(walk.replace(successors=edited(successors, (101, 0, 0), 3))) == (-98, -1, 0, 1)
+    jumping = walk.fastest_form().replace(probabilities=[probabilities, probabilities[..., ::-1]])
+    assert offsets(jumping) is None
 
 
 @FORMS

@@ -52,7 +52,7 @@ def lookahead(process):
 
 @pytest.fixture(params=["table", "payoffs", "nothing"])
 def stored(request, monkeypatch):
-    """Make a small model behave as larger ones do, in blocks of 3, 3 and 1 states."""
+    """Make a small model behave as larger ones do, in blocks of which the last is short."""
     if request.param != "table":
         monkeypatch.setattr(generated, "BLOCK_ENTRIES", 3 * A * K)
         monkeypatch.setattr(generated, "_CACHE_BYTES", 0)

@@ -3,6 +3,7 @@
 They are solved here by NumPy, so that a failure points at the model and not at a solver.
 """
 
+import functools
 import itertools
 import math
 
@@ -166,6 +167,7 @@ def test_tandem_queue_against_its_events():
 
 
 def test_car_rental_against_enumeration():
+    @functools.cache
     def site(cars, requests, returns):
         evening, rented = np.zeros(4), 0
         for asked, back in itertools.product(range(30), repeat=2):
@@ -198,12 +200,17 @@ MDPAX_RESULTS = {
 
 @pytest.mark.parametrize(("life", "lead_time", "issue"), MDPAX_RESULTS)
 def test_perishable_inventory_against_mdpax(life, lead_time, issue):
-    solution = jaxdp.solve(problems.perishable_inventory(life, lead_time=lead_time, issue=issue))
-    values = np.asarray(solution.values)
+    mdp = problems.perishable_inventory(life, lead_time=lead_time, issue=issue).to_sparse()
+    rewards, values = (mdp.probabilities * mdp.rewards).sum(-1), np.zeros(mdp.num_states)
+    successors, change = np.asarray(mdp.successors), [0, 1]
+    while np.ptp(change) > 1e-9:
+        q_values = rewards + 0.99 * np.vecdot(mdp.probabilities, values[successors])
+        change, values = q_values.max(-1) - values, q_values.max(-1)
+    values += 99 * change.mean()  # the change is by now the same in all states
     costs, orders = MDPAX_RESULTS[life, lead_time, issue]
     summary = [values[0], values[len(values) // 3], values[-1], values.mean()]
     assert_allclose(summary, costs, rtol=0, atol=2e-6)
-    assert solution.policy.sum() == orders
+    assert q_values.argmax(-1).sum() == orders
 
 
 MAPS = ["S.H\n#.G", "S#G\n..."]

@@ -104,7 +104,8 @@ def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 def private_copy(array: Array, dtype: Any) -> Array:
     """A copy that the caller cannot change afterwards."""
     if isinstance(array, jax.Array):
-        return array.astype(dtype)
+        with precision_of(array.dtype):
+            return array.astype(dtype)
     copy = empty(array.shape, dtype)
     if array.size <= _CHUNK_ENTRIES or not array.flags.c_contiguous:
         copy[...] = array

@@ -15,6 +15,7 @@ from jaxdp.models.arrays import (
     float_dtype,
     for_user,
     is_traced,
+    precision_of,
     private_copy,
 )
 from jaxdp.models.labels import Labels
@@ -174,22 +175,33 @@ class MDP(abc.ABC):
         discount = as_array("discount", discount)
         shape = common_batch_shape({**batches, "discount": discount.shape})
         if is_traced(discount):
-            discount = discount.astype(jnp.promote_types(discount.dtype, dtype))
-            discount = jnp.where((discount >= 0) & (discount <= 1), discount, jnp.nan)
-            exact: Array = jnp.broadcast_to(discount, shape)
+            with precision_of(discount.dtype):
+                discount = discount.astype(jnp.promote_types(discount.dtype, dtype))
+                discount = jnp.where((discount >= 0) & (discount <= 1), discount, jnp.nan)
+                pair: list[Array] = [
+                    jnp.broadcast_to(x, shape).astype(dtype) for x in (discount, 1 - discount)
+                ]
             undiscounted = True
         else:
             discount = np.asarray(discount, np.float64)
             for index in np.argwhere(~((discount >= 0) & (discount <= 1)))[:1]:
                 where = describe_member(tuple(index))
                 raise ValueError(f"discount{where} is {discount[*index]}; it must lie in [0, 1]")
-            exact = np.broadcast_to(discount, shape)
+            pair = [
+                private_copy(np.broadcast_to(x, shape), dtype) for x in (discount, 1 - discount)
+            ]
             undiscounted = bool((discount == 1).any())
         self._set(
-            _discount=adopt(private_copy(exact, dtype)),
-            _complement=adopt(private_copy(np.asarray(1.0, exact.dtype) - exact, dtype)),
-            maybe_undiscounted=undiscounted,
+            _discount=adopt(pair[0]), _complement=adopt(pair[1]), maybe_undiscounted=undiscounted
         )
+
+    def _with_discount_of(self, source: "MDP") -> Self:
+        """For a model just built with the discount of ``source``: what a traced γ leaves out."""
+        if not is_traced(source._discount) or self.dtype != source.dtype:
+            return self
+        with precision_of(self.dtype):
+            complement = jnp.broadcast_to(source._complement, self.batch_shape)
+        return self._with(_complement=complement, maybe_undiscounted=source.maybe_undiscounted)
 
     def exact_discount(self) -> Array:
         """γ to the precision that the model holds it, without axes along which it is constant."""

@@ -1,7 +1,7 @@
 """Models that store a probability for every state, action and successor."""
 
 import math
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -69,29 +69,19 @@ class DenseMDP(TableMDP):
         transitions = as_array("transitions", given["transitions"])
         _check_shape(transitions.shape)
         probabilities, kinds, terms = map(adopt, normalise(transitions, dtype, self.episodic))
-        self._set(_probabilities=probabilities, _kinds=kinds, _terms=terms, _packed=[])
+        self._set(_probabilities=probabilities, _kinds=kinds, _terms=terms)
         size = self.num_states
         return lambda at: explain_row(
             "transitions", describe_row(at), entry(transitions, at, 1), np.arange(size), size
         )
 
-    def _with(self, **fields: Any) -> Self:
-        model = super()._with(**fields)
-        if model._probabilities is self._probabilities:
-            model._set(_packed=self.__dict__.setdefault("_packed", []))
-        return model
-
     @property
     def shares_dense_dynamics(self) -> bool:
         return math.prod(self._table_shape[:-3]) == 1 < math.prod(self.batch_shape)
 
-    def fastest_form(self) -> MDP:
-        if "_fastest" not in self.__dict__:
-            if is_traced(self) or not isinstance(on_host(self._probabilities), np.ndarray):
-                return self
-            mostly_zero = _GATHER_COST * np.asarray(self._terms).max() <= self.num_states
-            self._set(_fastest=self.to_sparse() if mostly_zero else None)
-        return self.__dict__["_fastest"] or self
+    def _find_fastest_form(self) -> MDP:
+        mostly_zero = _GATHER_COST * np.asarray(self._terms).max() <= self.num_states
+        return self.to_sparse().fastest_form() if mostly_zero else self
 
     def to_dense(self) -> "DenseMDP":
         """This model."""
@@ -103,22 +93,22 @@ class DenseMDP(TableMDP):
 
         if is_traced(self._probabilities, self._terms):
             raise ValueError("to_sparse needs concrete transitions, to count their non-zeros")
-        # A list, so that the models that share these transitions pack them once between them.
-        packed = self.__dict__.setdefault("_packed", [])
-        if not packed:
+        if "packed" not in self._derived:
             transitions = np.asarray(self._probabilities)
             width = max(1, int(np.asarray(self._terms).max()))
             size = math.prod(transitions.shape[:-1]) * width * (4 + self.dtype.itemsize)
             check_fits("the sparse form", size)
-            packed[:] = map(adopt, pack(transitions, width))
-        successors, probabilities = packed
+            self._derived["packed"] = tuple(map(adopt, pack(transitions, width)))
+        successors, probabilities = self._derived["packed"]
         rewards = self._rewards
         if self.reward_per == "transition":
             with precision_of(self.dtype):
                 rewards = take_columns(on_host(rewards), on_host(successors))
-        return SparseMDP._converted(
+        sparse = SparseMDP._converted(
             self, _successors=successors, _probabilities=probabilities, _rewards=rewards
         )
+        sparse._set(_derived=self._derived)
+        return sparse
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:

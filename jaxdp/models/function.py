@@ -209,6 +209,8 @@ class FunctionMDP(MDP):
         if "batch_axes" not in changes and not any(jax.tree.leaves(arguments["batch_axes"])):
             arguments["batch_axes"] = 0
         model = type(self)(**arguments)
+        if "discount" not in changes:
+            model = model._with_discount_of(self)
         resized = (model.num_states, model.num_actions) != (self.num_states, self.num_actions)
         return model if resized else model.with_labels(self.labels)
 
@@ -231,7 +233,7 @@ class FunctionMDP(MDP):
         check_fits("the sparse form", self._row_count() * rule.width * each)
         with precision_of(self.dtype):
             found, ends = _tabulate(self._params, rule, self._ranks, self.dtype)
-            return SparseMDP(
+            table = SparseMDP(
                 found.successors,
                 found.probabilities,
                 found.rewards,
@@ -240,7 +242,8 @@ class FunctionMDP(MDP):
                 feasible=found.feasible,
                 episodic=rule.episodic,
                 reward_per="transition" if rule.pays_by_outcome else "action",
-            ).with_labels(self.labels)
+            )
+        return table._with_discount_of(self).with_labels(self.labels)
 
     def to_dense(self) -> DenseMDP:
         """The same model with full rows."""

@@ -41,8 +41,14 @@ def map_states(function: Callable[[Array], T], num_states: int, entries_each: in
     starts, size = block_starts(num_states, entries_each)
     if size == num_states:
         return function(jnp.arange(size, dtype=jnp.int32))
+
     # Without the checkpoint, a gradient would store every block.
-    one = jax.checkpoint(lambda start: function(block_states(start, size, num_states)))
+    @jax.checkpoint
+    def one(start: Array) -> T:
+        # XLA would otherwise fuse the work into storing the results, which runs on one thread.
+        results = function(block_states(start, size, num_states))
+        return jax.tree.map(lax.optimization_barrier, results)
+
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:num_states], lax.map(one, starts))
 
 
@@ -89,7 +95,8 @@ class GeneratedProcess(Process):
             return function(self._block(states, merge=True), *_rows_of(per_state, states))
 
         actions = 1 if self._follows_actions else self.rule.num_actions
-        return map_states(one, self.num_states, actions * self.rule.width)
+        width = self.rule.width if self.payoffs is None else self.rule.distinct
+        return map_states(one, self.num_states, actions * width)
 
     def _restrict(self, policy: Array, constants: Constants) -> Process:
         if self.policy is not None:

@@ -15,6 +15,7 @@ from jaxdp.models.dense import DenseMDP
 from jaxdp.models.normalise import clamp_successors, normalise, unless_zero
 from jaxdp.models.packing import take_columns, unpack
 from jaxdp.models.rows import Overflow, Rows, SparseRows
+from jaxdp.models.stencil import find_offsets
 from jaxdp.models.table import RewardPer, RowError, TableMDP
 from jaxdp.models.validation import (
     COMPLETE,
@@ -52,6 +53,7 @@ class SparseMDP(TableMDP):
         "_overflow": (2, 1, 1, 1),
     }
     _ARRAYS = tuple(_RANKS)
+    _STATIC = (*TableMDP._STATIC, "_offsets")
 
     _successors: Array
     # Where the given successor was no state: other probabilities must not bring it into use.
@@ -59,6 +61,8 @@ class SparseMDP(TableMDP):
     # The rows that give such a successor a positive probability.
     _strays: Array | None
     _overflow: Overflow | None
+    # `SparseRows.offsets`. Only `fastest_form` sets it, so users' models share one pytree type.
+    _offsets: tuple[int, ...] | None
 
     def __init__(
         self,
@@ -146,7 +150,16 @@ class SparseMDP(TableMDP):
         return {**table, "overflow": self.overflow}
 
     def _rows(self) -> Rows:
-        return SparseRows(self._successors, self._probabilities, self._overflow)
+        return SparseRows(self._successors, self._probabilities, self._overflow, self._offsets)
+
+    def _find_fastest_form(self) -> "SparseMDP":
+        if self._overflow is not None:
+            return self
+        if "offsets" not in self._derived:
+            tables = np.asarray(self._successors), np.asarray(self._probabilities)
+            self._derived["offsets"] = find_offsets(*tables)
+        offsets = self._derived["offsets"]
+        return self if offsets == self._offsets else self._with(_offsets=offsets)
 
     def _row_kinds(self, view: Callable[[Array], Array]) -> Array | None:
         kinds, strays = view(self._kinds), view(self._strays)
@@ -179,6 +192,7 @@ class SparseMDP(TableMDP):
         own = batch_axes("successors", successors, "S, A, K", probabilities.shape[-3:])
         common_batch_shape({"successors": own, "probabilities": probabilities.shape[:-3]})
 
+        self._set(_offsets=None)
         if "successors" in given:
             clamped, unknown = map(adopt, clamp_successors(successors, size))
             self._set(_successors=clamped, _unknown=unknown)

@@ -1,6 +1,7 @@
 """What the two stored forms share: everything but the layout of their transitions."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self
@@ -66,7 +67,7 @@ class TableMDP(MDP):
         "_complement": 0,
     }
     _ARRAYS = tuple(_RANKS)
-    _STATIC = ("episodic", "reward_per", "maybe_undiscounted")
+    _STATIC: ClassVar[tuple[str, ...]] = ("episodic", "reward_per", "maybe_undiscounted")
 
     _probabilities: Array
     _rewards: Array
@@ -87,6 +88,31 @@ class TableMDP(MDP):
 
     @abc.abstractmethod
     def _rows(self) -> Rows: ...
+
+    @abc.abstractmethod
+    def _find_fastest_form(self) -> MDP:
+        """`fastest_form`, for a model whose arrays are on the host."""
+
+    @functools.cached_property
+    def _derived(self) -> dict[str, Any]:
+        """What was computed from the transitions, shared by all the models that share them."""
+        return {}
+
+    def _with(self, **fields: Any) -> Self:
+        model = super()._with(**fields)
+        if not fields.keys() & {"_probabilities", "_successors"}:
+            model._set(_derived=self._derived)
+        return model
+
+    def fastest_form(self) -> MDP:
+        if "_fastest" not in self.__dict__:
+            leaves = map(on_host, jax.tree.leaves(self))
+            if namespace(*leaves) is not np:
+                return self
+            fastest = self._find_fastest_form()
+            # A reference to itself would keep the tables alive until the next collection.
+            self._set(_fastest=None if fastest is self else fastest)
+        return self.__dict__["_fastest"] or self
 
     def _row_kinds(self, view: Callable[[Array], Array]) -> Array | None:
         return view(self._kinds)
@@ -145,13 +171,12 @@ class TableMDP(MDP):
     def replace(self, **changes: Any) -> Self:
         others = ("rewards", "discount", "terminal", "feasible", "episodic", "reward_per")
         self._check_names(changes, self._DYNAMICS + others)
-        if "discount" not in changes:
-            changes["discount"] = self._own_discount(self._batches())
+        kept = {} if "discount" in changes else {"discount": self._own_discount(self._batches())}
         model = self._with()
-        model._assign({"episodic": self.episodic, **changes}, self)
+        model._assign({"episodic": self.episodic, **kept, **changes}, self)
         if model._table_shape[-3:-1] != self._table_shape[-3:-1]:
             model._set(labels=None)
-        return model
+        return model._with_discount_of(self) if kept else model
 
     def _assign(self, given: dict[str, Any], old: Self | None = None) -> None:
         """Check and store the constructor's arguments, or those that change from ``old``."""
@@ -171,6 +196,7 @@ class TableMDP(MDP):
             explain: RowError = discarded_row
             if any(name in given for name in self._DYNAMICS):
                 explain = self._set_dynamics(given, dtype)
+                self._set(_derived={})
             if old and reread:
                 explain = self._remember_discarded(on_host(old._kinds), explain)
 

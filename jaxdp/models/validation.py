@@ -95,8 +95,8 @@ def classify_rows(mass: Array, sound: Array, terms: Array, episodic: bool, sourc
     xp = namespace(mass, sound, terms)
     epsilon = float(jnp.finfo(source).eps) if jnp.issubdtype(source, jnp.floating) else 0.0
     roundings = 1 + terms**0.5
-    slack = roundings * max(epsilon, 2 * float(np.finfo(np.float32).eps))
-    short = mass < 1 - (roundings * epsilon if episodic else slack)
+    slack = xp.maximum(roundings * 2 * float(np.finfo(np.float32).eps), 2 * epsilon)
+    short = mass < 1 - (xp.minimum(roundings * epsilon, slack) if episodic else slack)
     kind = xp.where(short, LEAKING if episodic else INVALID, COMPLETE)
     return xp.where(sound & (mass <= 1 + slack), kind, INVALID).astype(np.int8)
 
