@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Block, Process
-from jaxdp.models.reductions import choose, fused_argmax, fused_max, fused_sum
+from jaxdp.models.reductions import fused_argmax, fused_max, fused_sum
 from jaxdp.models.validation import INVALID, classify_rows
 
 
@@ -26,19 +26,25 @@ def backup(process: Process, values: Array | None) -> Array:
 
 
 def greedy(
-    process: Process, values: Array | None, incumbent: Array | None = None
+    process: Process, values: Array | None, preferred: Array | None = None
 ) -> tuple[Array, Array]:
-    """`backup` and the actions that attain it: the first, or the ``incumbent`` within two ulps."""
+    """`backup` and the actions that attain it: the first, or ``preferred`` within two ulps.
 
-    def best(block: Block, incumbent: Array | None) -> tuple[Array, Array]:
+    ``preferred`` is one action, or one for each state.
+    """
+    each = preferred if preferred is not None and preferred.ndim else None
+
+    def best(block: Block, each: Array | None) -> tuple[Array, Array]:
         q = _lookahead(process, block, values)
-        top, action = fused_argmax(q)
-        if incumbent is None:
-            return top, action
-        keep = choose(q, incumbent)[:, 0] >= top - 2 * jnp.finfo(q.dtype).eps * abs(top)
-        return top, jnp.where(keep, incumbent, action)
+        if preferred is None:
+            return fused_argmax(q)
+        actions = jnp.arange(process.num_actions, dtype=preferred.dtype)
+        favoured = actions == (preferred if each is None else each[:, None])
+        margin = jnp.finfo(q.dtype)
+        raised = q * (1 + 2 * margin.eps * jnp.sign(q)) + margin.tiny
+        return fused_argmax(q, by=jnp.where(favoured, raised, q))
 
-    return process.map_blocks(best, incumbent)
+    return process.map_blocks(best, each)
 
 
 def following(process: Process, policy: Array) -> Process:

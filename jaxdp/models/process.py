@@ -7,11 +7,13 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import register_dataclass
 
 from jaxdp.models.arrays import Array
+from jaxdp.models.propagators import Operator, contiguous_cost, propagator
 from jaxdp.models.reductions import choose, fused_max, fused_sum, gather
-from jaxdp.models.rows import Rows
+from jaxdp.models.rows import DenseRows, Rows, SparseRows
 
 T = TypeVar("T")
 
@@ -155,6 +157,25 @@ class Process(abc.ABC):
             )
         return self._restrict(policy, constants)
 
+    def propagator(self, dtype: Any) -> Operator:
+        """For a chain, x ↦ γ P x in ``dtype``, set up to be applied many times."""
+
+        def propagate(x: Array) -> Array:
+            expected = self.map_blocks(lambda block: block.expect(x.astype(self.dtype))[:, 0])
+            return (self.constants.discount * expected).astype(dtype)
+
+        return propagate
+
+    @property
+    def propagation_cost(self) -> Array | float:
+        """Of applying a policy's `propagator` once, in gathered entries."""
+        return self.num_states * self.constants.terms.astype(np.float32)
+
+    @property
+    def fits_one_kernel(self) -> bool:
+        """Whether sweeps are so short that dispatching their operations would dominate."""
+        return False
+
     def pinned(self, values: Array) -> Array:
         """``values`` with 0 at terminal states."""
         return values if self.terminal is None else jnp.where(self.terminal, 0, values)
@@ -191,3 +212,20 @@ class TableProcess(Process):
 
     def _restrict(self, policy: Array, constants: Constants) -> Process:
         return TableProcess(constants, self.table.under(policy))
+
+    def propagator(self, dtype: Any) -> Operator:
+        weights = self.pinned(jnp.full(self.num_states, self.constants.discount))
+        return propagator(self.table.rows, weights, dtype)
+
+    @property
+    def propagation_cost(self) -> Array | float:
+        return contiguous_cost(self.table.rows) or super().propagation_cost
+
+    @property
+    def fits_one_kernel(self) -> bool:
+        rows = self.table.rows
+        if jax.default_backend() != "cpu":
+            return False
+        if isinstance(rows, SparseRows):
+            return rows.overflow is None and rows.successors.size <= 1 << 16
+        return isinstance(rows, DenseRows) and self.num_states <= 32

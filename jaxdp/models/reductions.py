@@ -43,25 +43,40 @@ def fused_sum(array: Array) -> Array:
 fused_sum.defjvps(lambda tangent, *_: tangent.sum(-1))
 
 
+@jax.custom_jvp
 def fused_max(array: Array) -> Array:
     """The maximum over the last axis; NaN wins."""
     return _fold(lambda a, b: -lax.min(-a, -b), -np.inf, array)
 
 
-def fused_argmax(array: Array) -> tuple[Array, Array]:
-    """The maximum over the last axis and its first position; NaN wins.
+@jax.custom_jvp
+def fused_argmax(array: Array, by: Array | None = None) -> tuple[Array, Array]:
+    """The maximum over the last axis, NaN if there is one, and its first position.
 
-    ``jnp.argmax`` cannot be lowered for float64 inside a caller's float32 ``jit``.
+    With ``by``, the position is that of its maximum instead. ``jnp.argmax`` cannot be lowered for
+    float64 inside a caller's float32 ``jit``.
     """
 
-    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        second = (b[0] > a[0]) | ((b[0] == a[0]) & (b[1] < a[1]))
-        return lax.max(a[0], b[0]), lax.select(second, b[1], a[1])
+    def better(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+        second = (b[-1] > a[-1]) | ((b[-1] == a[-1]) & (b[0] < a[0]))
+        return lax.select(second, b[0], a[0]), *map(lax.max, a[1:], b[1:])
 
-    axis = array.ndim - 1
+    axis, arrays = array.ndim - 1, (array,) if by is None else (array, by)
     positions = lax.broadcasted_iota(np.int32, array.shape, axis)
-    start = (np.array(-np.inf, array.dtype), np.int32(array.shape[-1] - 1))
-    return lax.reduce((array, positions), start, better, (axis,))
+    start = (np.int32(array.shape[-1] - 1), *(np.array(-np.inf, x.dtype) for x in arrays))
+    position, top, *_ = lax.reduce((positions, *arrays), start, better, (axis,))
+    return top, position
+
+
+@fused_argmax.defjvp
+def _follow_chosen(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
+    top, position = fused_argmax(*primals)
+    chosen = position[..., None] == jnp.arange(primals[0].shape[-1], dtype=np.int32)
+    moved = jnp.where(chosen, tangents[0], 0).sum(-1)
+    return (top, position), (moved, np.zeros(position.shape, jax.dtypes.float0))
+
+
+fused_max.defjvp(lambda *at: tuple(pair[0] for pair in _follow_chosen(*at)))
 
 
 def extremes(*arrays: Array) -> tuple[Array, ...]:
@@ -87,7 +102,16 @@ def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
     """
 
     def marked(*operands: Any) -> T:
-        results = jax.jit(function)(*operands)
-        return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*operands)
+
+        @jax.jit
+        def kernel(constants: list[Array], inputs: list[Array]) -> tuple[list[Array], list[Array]]:
+            # XLA aborts the process if such a kernel has an operand that nothing reads.
+            touched = [x.ravel()[:1] for x in constants + inputs]
+            return jax.core.eval_jaxpr(traced.jaxpr, constants, *inputs), touched
+
+        results = kernel(list(traced.consts), jax.tree.leaves(operands))
+        results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+        return jax.tree.structure(shapes).unflatten(lax.optimization_barrier(results)[0])
 
     return marked if jax.default_backend() == "cpu" else function

@@ -1,35 +1,134 @@
-"""How `solve` chooses its method."""
+"""How `solve` chooses its method: policy iteration that evaluates no more than pays.
+
+1. A policy is evaluated by float32 sweeps of its own rows. The rate seen so far says how many will
+   shrink the residual twentyfold, or a thousandfold once the policy has settled.
+2. If the policy has settled and sweeping on to the tolerance would cost more than a linear solve,
+   that is used: LU for a small model, else BiCGStab. Each time BiCGStab loses to sweeps it waits
+   twice as long, and LU stands in if the matrix fits.
+3. While convergence is slow, ties go to each action in turn. News of a distant reward then spreads
+   in every direction, and not just against the first action.
+"""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
 from jaxdp.models.arrays import Array
-from jaxdp.solvers.discounted import Context
-from jaxdp.solvers.linear import norm, solve_linear, sweep, when
-from jaxdp.solvers.policy_iteration import Alternating, Correction, Iterate
+from jaxdp.models.process import Process
+from jaxdp.solvers.discounted import Context, Discounted
+from jaxdp.solvers.linear import bicgstab, norm, sweep_in_pairs, when
+from jaxdp.solvers.loop import Light, Progress
+from jaxdp.solvers.policy_iteration import Correction, Improvement
+
+_SHALLOW, _DEEP = 1 / 20, 1e-3
+_SHORT_RUN, _LONG_RUN = 32, 512  # sweeps between two improvements
+_SMALL = 256  # states
+_KRYLOV_STEPS = 32
+
+
+class Iterate(NamedTuple):
+    current: Improvement
+    rate: Array  # by which one sweep shrinks the residual
+    run: Array  # the most sweeps before the next improvement
+    settled: Array  # the last improvement added little to the residual
+    turn: Array  # slow steps so far
+    retry_at: Array  # the turn from which BiCGStab may try again
+    wants_krylov: Array
+    wants_lu: Array
+    solved: Array  # one of the two has just evaluated the policy
+
+
+def _krylov_step_cost(process: Process) -> Array:
+    """In sweeps: two float64 products, and the vector operations around them."""
+    return 4 + 6 * process.num_states / process.propagation_cost
+
+
+def _lu_cost(process: Process) -> Array:
+    """In sweeps."""
+    return (process.num_states + 30.0) ** 3 / 24 / process.propagation_cost
 
 
 @dataclasses.dataclass(frozen=True)
-class Adaptive(Alternating):
-    def evaluate(self, context: Context, iterate: Iterate, target: Array) -> tuple[Array, Array]:
-        equation, process = Correction.of(context, iterate), context.process
-        radius = iterate.proof.change.radius
-        goal = jnp.maximum(radius / 30, target * process.constants.complement / 2)
+class Adaptive(Discounted, Light):
+    def init(self, context: Context) -> Iterate:
+        rate, run, zero, no = np.float32(0.5), np.float32(_SHORT_RUN), np.int32(0), np.False_
+        return Iterate(Improvement.first(context), rate, run, no, zero, zero, no, no, no)
 
-        def more(carry: tuple) -> Array:
-            return (carry[1] > goal) & (carry[2] < 32)
+    def needs_heavy_step(self, iterate: Iterate) -> Array:
+        return iterate.wants_krylov | iterate.wants_lu
 
-        def batch(carry: tuple) -> tuple:
-            x, previous = sweep(equation.apply, equation.rhs, carry[0], jnp.int32(2))
-            return x, norm(x - previous), carry[2] + 2
+    def heavy_step(self, context: Context, iterate: Iterate) -> Iterate:
+        if context.process.num_states > _SMALL:
+            iterate = when(iterate.wants_krylov, lambda it: _try_krylov(context, it), iterate)
+        if context.process.fits_densely:
+            iterate = when(iterate.wants_lu, lambda it: _factorise(context, it), iterate)
+        return iterate
 
-        x, residual, sweeps = lax.while_loop(more, batch, (equation.rhs, radius, jnp.int32(0)))
+    def light_step(
+        self, context: Context, iterate: Iterate, target: Array
+    ) -> tuple[Iterate, Progress]:
+        process, current = context.process, iterate.current
+        enough = 0.7 * target * process.constants.complement
+        before = jnp.maximum(current.residual(context), np.finfo(process.dtype).tiny)
 
-        def accelerate(x: Array) -> Array:
-            if process.num_states <= 512 and process.fits_densely:
-                return equation.solve_directly()
-            return solve_linear(equation.apply, equation.rhs, goal, 200, x).x
+        depth = jnp.maximum(jnp.where(iterate.settled, _DEEP, _SHALLOW), enough / before)
+        wanted = jnp.where(iterate.solved, 1, _sweeps_to_shrink(depth, iterate.rate))
+        pairs = jnp.ceil(wanted.clip(1, iterate.run) / 2).astype(np.int32)
+        equation = Correction.of(context, current)
+        rhs = (equation.rhs / before).astype(np.float32)  # near 1, whatever the values' scale
+        x, previous = sweep_in_pairs(equation.operator(np.float32), rhs, pairs)
+        shrunk = norm(x - previous)
+        slowest = process.constants.discount.astype(np.float32).clip(0.01, 1 - 1e-6)
+        rate = jnp.exp(jnp.log(shrunk) / (2 * pairs)).clip(0.01, slowest)
+        rate = jnp.where(iterate.solved, iterate.rate, rate)
 
-        return when(residual > 4 * goal, accelerate, x), sweeps
+        turn = iterate.turn + (wanted > iterate.run)
+        current = current.after(context, before * x, turn % process.num_actions)
+        after = current.residual(context)
+        settled = after <= 2 * before * shrunk
+        run = (iterate.run * jnp.where(settled, 2, 0.5)).clip(_SHORT_RUN, _LONG_RUN)
+
+        remaining = _sweeps_to_shrink(jnp.maximum(enough / after, 1e-9), rate)
+        remaining = jnp.where(settled | iterate.solved, remaining, 0)
+        krylov_due = (process.num_states > _SMALL) & (turn >= iterate.retry_at)
+        krylov = krylov_due & (remaining > _KRYLOV_STEPS * _krylov_step_cost(process))
+        lu = process.fits_densely & ~krylov_due & (remaining > 2 * _lu_cost(process))
+
+        sweeps = 2 * pairs + 2 * _KRYLOV_STEPS * iterate.wants_krylov
+        sweeps += iterate.wants_lu * _lu_cost(process)
+        iterate = Iterate(
+            current, rate, run, settled, turn, iterate.retry_at, krylov, lu, np.False_
+        )
+        return iterate, context.progress(current.proof, 1 + sweeps / process.num_actions)
+
+    def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
+        return iterate.current.answer(context)
+
+
+def _sweeps_to_shrink(factor: Array, rate: Array) -> Array:
+    return jnp.log(factor.astype(np.float32)) / jnp.log(rate)
+
+
+def _corrected(iterate: Iterate, x: Array, removed: Array, solved: Array) -> Iterate:
+    """With ``x`` added to the values, which takes ``removed`` off the policy's residual."""
+    current = iterate.current
+    current = current._replace(values=current.values + x, backed_up=current.backed_up + x - removed)
+    return iterate._replace(current=current, solved=solved)
+
+
+def _factorise(context: Context, iterate: Iterate) -> Iterate:
+    equation = Correction.of(context, iterate.current)
+    return _corrected(iterate, equation.solve_directly(), equation.rhs, np.True_)
+
+
+def _try_krylov(context: Context, iterate: Iterate) -> Iterate:
+    process, equation = context.process, Correction.of(context, iterate.current)
+    apply, before = equation.operator(process.dtype), iterate.current.residual(context)
+    x, steps = bicgstab(apply, equation.rhs, _DEEP * before, _KRYLOV_STEPS)
+    removed = x - apply(x)
+    by_sweeps = before * iterate.rate ** (steps * _krylov_step_cost(process))
+    won = norm(equation.rhs - removed) < by_sweeps
+    iterate = iterate._replace(retry_at=jnp.where(won, iterate.retry_at, 2 * iterate.turn + 2))
+    return _corrected(iterate, jnp.where(won, x, 0), jnp.where(won, removed, 0), won)

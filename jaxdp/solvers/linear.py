@@ -46,13 +46,26 @@ def sweep(apply: Operator, rhs: Array, x: Array, count: Array) -> tuple[Array, A
     return lax.fori_loop(np.int32(0), count, lambda _, c: (rhs + apply(c[0]), c[0]), (x, x))
 
 
+def sweep_in_pairs(apply: Operator, rhs: Array, pairs: Array) -> tuple[Array, Array]:
+    """`sweep` from x = b. Two buffers take turns, which saves a copy in every sweep."""
+
+    def pair(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Without the barrier, XLA recomputes the first sweep for each entry of the second.
+        between = lax.optimization_barrier(rhs + apply(carry[0]))
+        return rhs + apply(between), between
+
+    return lax.fori_loop(np.int32(0), pairs, pair, (rhs, rhs))
+
+
 def solve_directly(matrix: Array, rhs: Array) -> Array:
     """By LU factorisation, given M as ``[S, S]``."""
     system = jnp.eye(len(rhs), dtype=matrix.dtype) - matrix
     return jax.scipy.linalg.lu_solve(jax.scipy.linalg.lu_factor(system), rhs)
 
 
-def _bicgstab(apply: Operator, residual: Array, goal: Array, steps: Array) -> tuple[Array, Array]:
+def bicgstab(
+    apply: Operator, residual: Array, goal: Array, steps: Array | int
+) -> tuple[Array, Array]:
     """The best correction that BiCGStab (van der Vorst, 1992) finds, and the steps it took."""
 
     def dot(a: Array, b: Array) -> Array:
@@ -112,7 +125,7 @@ def solve_linear(
         (x, before, products), length, _ = carry
         length = jnp.minimum(length, (max_products - products) // 3 + 1).astype(np.int32)
         residual = rhs + apply(x) - x
-        correction, steps = _bicgstab(apply, residual, enough(x), length)
+        correction, steps = bicgstab(apply, residual, enough(x), length)
         candidate = x + correction
         after = norm(rhs + apply(candidate) - candidate)
         x = jnp.where(after < norm(residual), candidate, x)

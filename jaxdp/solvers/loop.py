@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxdp.bellman.backup import following
 from jaxdp.bellman.bounds import unit_roundoff
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Process
+from jaxdp.models.reductions import as_one_kernel
 from jaxdp.solvers.solution import Solution, Status
 
 # One member's traced settings. All algorithms get "tol" (NaN for the default) and
@@ -57,6 +59,26 @@ class Algorithm(abc.ABC):
         """``values``, ``policy`` and any optional fields of the `Solution`."""
 
 
+class Light(Algorithm):
+    """An algorithm whose steps, on a small model, can run back to back in one CPU kernel.
+
+    What cannot be in a kernel, such as an LU factorisation, goes into an occasional `heavy_step`.
+    """
+
+    @abc.abstractmethod
+    def light_step(self, context: Any, iterate: Any, target: Array) -> tuple[Any, Progress]: ...
+
+    def needs_heavy_step(self, iterate: Any) -> Array:
+        return np.False_
+
+    def heavy_step(self, context: Any, iterate: Any) -> Any:
+        """Comes before a light step, and does nothing unless it is needed."""
+        return iterate
+
+    def step(self, context: Any, iterate: Any, target: Array) -> tuple[Any, Progress]:
+        return self.light_step(context, self.heavy_step(context, iterate), target)
+
+
 class State(NamedTuple):
     iterate: Any
     status: Array
@@ -81,49 +103,69 @@ class Run:
     """An algorithm at work on one MDP. ``dtype`` is the answer's, at most the process's."""
 
     algorithm: Algorithm
+    process: Process
     context: Any
     arguments: Arguments
     dtype: Any
-    working_dtype: Any
 
     @classmethod
     def of(cls, algorithm: Algorithm, process: Process, arguments: Arguments, dtype: Any) -> "Run":
         if "policy" in arguments:
             arguments = {**arguments, "unrestricted": process}
             process = following(process, arguments["policy"])
-        return cls(
-            algorithm, algorithm.prepare(process, arguments), arguments, dtype, process.dtype
-        )
+        return cls(algorithm, process, algorithm.prepare(process, arguments), arguments, dtype)
 
     def start(self) -> State:
-        zero, infinity = (jnp.full((), x, self.working_dtype) for x in (0, np.inf))
+        zero, infinity = (jnp.full((), x, self.process.dtype) for x in (0, np.inf))
         iterate, count = self.algorithm.init(self.context), jnp.int32(0)
         return State(
             iterate, jnp.int32(Status.RUNNING), count, infinity, zero, zero, infinity, count
         )
 
-    def step(self, state: State) -> tuple[State, Array]:
+    def step(self, state: State, part: Callable | None = None) -> tuple[State, Array]:
         """One step, and what it cost in backups."""
-        iterate, progress = self.algorithm.step(self.context, state.iterate, state.target)
+        iterate, progress = (part or self.algorithm.step)(self.context, state.iterate, state.target)
         return self._judge(state, iterate, progress), jnp.float32(progress.sweeps)
 
     def advance(self, state: State, sweeps: Array | float = np.inf) -> State:
         """Step until the end, or until the work of about ``sweeps`` backups is done."""
+        algorithm = self.algorithm
 
-        def unfinished(carry: tuple[State, Array]) -> Array:
+        def unfinished(carry: tuple) -> Array:
             return (carry[0].status == Status.RUNNING) & (carry[1] < sweeps)
 
-        def step(carry: tuple[State, Array]) -> tuple[State, Array]:
-            state, spent = self.step(carry[0])
-            return state, carry[1] + spent
+        def one_step(carry: tuple[State, Array]) -> tuple[State, Array]:
+            state, cost = self.step(carry[0])
+            return state, carry[1] + cost
 
-        return lax.while_loop(unfinished, step, (state, jnp.float32(0)))[0]
+        start = (state, jnp.float32(0))
+        if not (isinstance(algorithm, Light) and self.process.fits_one_kernel):
+            return lax.while_loop(unfinished, one_step, start)[0]
+
+        def light_step(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
+            state, cost = self.step(carry[0], algorithm.light_step)
+            return state, carry[1] + cost, algorithm.needs_heavy_step(state.iterate)
+
+        @as_one_kernel
+        def light_steps(state: State, spent: Array) -> tuple[State, Array]:
+            carry = (state, spent, np.False_)
+            return lax.while_loop(lambda c: unfinished(c) & ~c[2], light_step, carry)[:2]
+
+        def stretch(carry: tuple[State, Array]) -> tuple[State, Array]:
+            iterate = algorithm.heavy_step(self.context, carry[0].iterate)
+            return light_steps(carry[0]._replace(iterate=iterate), carry[1])
+
+        return lax.while_loop(unfinished, stretch, start)[0]
 
     def finish(self, state: State) -> Solution:
         fields = self.algorithm.answer(self.context, state.iterate)
         if "policy" in self.arguments:
             fields["policy"] = self.arguments["policy"]
-        fields.setdefault("error_bound", state.error_bound)
+        bound = state.error_bound
+        if "error_bound" in fields:  # for states that the tolerance does not apply to
+            margins = self._with_margins(fields["error_bound"], 0, abs(fields["values"]).max())
+            bound = jnp.fmax(bound, sum(margins))
+        fields["error_bound"] = bound
         for name, field in fields.items():
             if jnp.issubdtype(field.dtype, jnp.floating):
                 fields[name] = field.astype(self.dtype)
@@ -134,11 +176,14 @@ class Run:
             status=state.status,
         )
 
+    def _with_margins(self, error: Array, rounding: Array, scale: Array) -> tuple[Array, Array]:
+        """Forming the answer and the bound themselves rounds a few more times."""
+        unit = unit_roundoff(self.dtype)
+        return error * (1 + 16 * unit), rounding * (1 + 16 * unit) + 2 * unit * scale
+
     def _judge(self, state: State, iterate: Any, progress: Progress) -> State:
         unit = unit_roundoff(self.dtype)
-        # Forming the answer and the bound themselves rounds a few more times.
-        error = progress.error * (1 + 16 * unit)
-        rounding = progress.rounding * (1 + 16 * unit) + 2 * unit * progress.scale
+        error, rounding = self._with_margins(progress.error, progress.rounding, progress.scale)
         bound = error + rounding
 
         # Without a least scale, values that tend to 0 would chase their tolerance for ever.

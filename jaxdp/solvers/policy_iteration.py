@@ -2,25 +2,61 @@
 
 import abc
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdp.bellman.backup import backup, greedy
-from jaxdp.bellman.bounds import Bracket, bracket, centred
+from jaxdp.bellman.bounds import Bracket, bracket
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Process
+from jaxdp.models.propagators import Operator
 from jaxdp.models.reductions import fused_argmax
 from jaxdp.solvers.discounted import Context, Discounted
 from jaxdp.solvers.linear import solve_directly, solve_linear, sweep
 from jaxdp.solvers.loop import Progress
 
 
-class Iterate(NamedTuple):
+class Improvement(NamedTuple):
+    """Values h, their backup Th, the policy that attains it, and what that proves."""
+
+    values: Array
     backed_up: Array
-    change: Array
     policy: Array
     proof: Bracket
+
+    @classmethod
+    def of(cls, context: Context, values: Array, backed_up: Array, policy: Array) -> "Improvement":
+        proof = bracket(context.process, context.outline, backed_up, backed_up - values)
+        return cls(values, backed_up, policy, proof)
+
+    @classmethod
+    def first(cls, context: Context) -> "Improvement":
+        process, values = context.process, context.initial_values()
+        if (policy := context.arguments.get("initial_policy")) is None:
+            backed_up, policy = greedy(process, values)
+        else:
+            policy = policy.clip(0, process.num_actions - 1)  # unchecked if it was traced
+            backed_up = backup(process.under(policy), values)
+        values = jnp.zeros_like(backed_up) if values is None else values
+        return cls.of(context, values, backed_up, policy)
+
+    def after(self, context: Context, correction: Array, preferred: Array) -> "Improvement":
+        """The next one, from a solution of the `Correction`. Ties go to ``preferred``."""
+        middle = self.proof.level.middle - self.proof.change.middle
+        centre = jnp.where(context.outline.closed, middle, 0)
+        values = context.process.pinned(self.values - centre + correction)
+        return self.of(context, values, *greedy(context.process, values, preferred))
+
+    def residual(self, context: Context) -> Array:
+        """The size of the `Correction`'s right-hand side."""
+        change = self.proof.change
+        return jnp.where(context.outline.closed, change.radius, change.magnitude)
+
+    def answer(self, context: Context) -> dict[str, Array]:
+        values = context.process.pinned(self.backed_up + self.proof.shift)
+        return {"values": values, "policy": self.policy}
 
 
 class Correction(NamedTuple):
@@ -36,83 +72,58 @@ class Correction(NamedTuple):
     deflation: Array
 
     @classmethod
-    def of(cls, context: Context, iterate: Iterate) -> "Correction":
+    def of(cls, context: Context, current: Improvement) -> "Correction":
         process, closed = context.process, context.outline.closed
-        anchor = jnp.int32(0)
+        anchor = np.int32(0)
         if process.terminal is not None:
-            anchor = fused_argmax((~process.terminal).astype(jnp.float32))[1]
-        rhs = centred(process, closed, iterate.change, iterate.proof.change)
-        return cls(process.under(iterate.policy), rhs, anchor, closed.astype(process.dtype))
+            anchor = fused_argmax((~process.terminal).astype(np.float32))[1]
+        change = current.backed_up - current.values
+        rhs = process.pinned(change - jnp.where(closed, current.proof.change.middle, 0))
+        deflation = jnp.where(closed, process.constants.discount, 0)
+        return cls(process.under(current.policy), rhs, anchor, deflation)
 
-    def apply(self, x: Array) -> Array:
-        expected = self.chain.map_blocks(lambda block: block.expect(x)[:, 0])
-        deflated = expected - self.deflation * x[self.anchor]
-        return self.chain.pinned(self.chain.constants.discount * deflated)
+    def operator(self, dtype: Any) -> Operator:
+        propagate, deflation = self.chain.propagator(dtype), self.deflation.astype(dtype)
+        return lambda x: propagate(x) - deflation * x[self.anchor]
 
     def solve_directly(self) -> Array:
         chain = self.chain
         matrix = chain.map_blocks(lambda block: block.matrix(chain.num_states)[:, 0])
-        rows = chain.pinned(jnp.full(chain.num_states, self.deflation))
-        deflated = matrix - rows[:, None] * (chain.states() == self.anchor)
-        return solve_directly(chain.constants.discount * deflated, self.rhs)
+        deflating = self.deflation * (chain.states() == self.anchor)
+        return solve_directly(chain.constants.discount * matrix - deflating, self.rhs)
 
 
 class Alternating(Discounted):
-    """Alternates `evaluate` with a greedy backup, which also proves the bound."""
-
-    keeps_ties = False
+    """Alternates `evaluate` with a greedy backup. A tie keeps the current action."""
 
     @abc.abstractmethod
-    def evaluate(self, context: Context, iterate: Iterate, target: Array) -> tuple[Array, Array]:
-        """An estimate of the `Correction`, and the sweeps of the chain that it cost."""
+    def evaluate(self, context: Context, current: Improvement, target: Array) -> tuple[Array, Any]:
+        """A solution of the `Correction`, and the sweeps of the chain that it cost."""
 
-    def improve(self, context: Context, values: Array | None, incumbent: Array | None) -> Iterate:
-        backed_up, policy = greedy(context.process, values, incumbent if self.keeps_ties else None)
-        return self._iterate(context, values, backed_up, policy)
+    def init(self, context: Context) -> Improvement:
+        return Improvement.first(context)
 
-    def _iterate(self, context: Context, values: Array, backed_up: Array, policy: Array) -> Iterate:
-        change = backed_up if values is None else backed_up - values
-        proof = bracket(context.process, context.outline, backed_up, change)
-        return Iterate(backed_up, change, policy, proof)
-
-    def init(self, context: Context) -> Iterate:
-        values, policy = context.initial_values(), context.arguments.get("initial_policy")
-        if policy is None:
-            return self.improve(context, values, None)
-        policy = policy.clip(0, context.process.num_actions - 1)  # unchecked if it was traced
-        backed_up = backup(context.process.under(policy), values)
-        return self._iterate(context, values, backed_up, policy)
-
-    def step(self, context: Context, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
-        process = context.process
+    def step(
+        self, context: Context, iterate: Improvement, target: Array
+    ) -> tuple[Improvement, Progress]:
         correction, sweeps = self.evaluate(context, iterate, target)
-        values = iterate.backed_up + (correction - iterate.change)
-        level = iterate.proof.level
-        middle = iterate.proof.change.middle
-        level = level._replace(low=level.low - middle, high=level.high - middle)
-        values = centred(process, context.outline.closed, values, level)
-        iterate = self.improve(context, values, iterate.policy)
-        return iterate, context.progress(iterate.proof, 1 + sweeps / process.num_actions)
+        iterate = iterate.after(context, correction, iterate.policy)
+        return iterate, context.progress(iterate.proof, 1 + sweeps / context.process.num_actions)
 
-    def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
-        values = context.process.pinned(iterate.backed_up + iterate.proof.shift)
-        return {"values": values, "policy": iterate.policy}
+    def answer(self, context: Context, iterate: Improvement) -> dict[str, Array]:
+        return iterate.answer(context)
 
 
 @dataclasses.dataclass(frozen=True)
 class PolicyIteration(Alternating):
     """Howard's method: exact evaluation, by LU where the matrix is small."""
 
-    keeps_ties = True
-
-    def evaluate(self, context: Context, iterate: Iterate, target: Array) -> tuple[Array, Array]:
-        equation, process = Correction.of(context, iterate), context.process
+    def evaluate(self, context: Context, current: Improvement, target: Array) -> tuple[Array, Any]:
+        equation, process = Correction.of(context, current), context.process
         if process.fits_densely:
-            return equation.solve_directly(), jnp.int32(process.num_states)
-        goal = jnp.maximum(
-            target * process.constants.complement, 1e-6 * iterate.proof.change.radius
-        )
-        estimate = solve_linear(equation.apply, equation.rhs, goal / 2, 10_000)
+            return equation.solve_directly(), process.num_states
+        goal = jnp.maximum(target * process.constants.complement, 1e-6 * current.residual(context))
+        estimate = solve_linear(equation.operator(process.dtype), equation.rhs, goal / 2, 10_000)
         return estimate.x, estimate.products
 
 
@@ -120,8 +131,7 @@ class PolicyIteration(Alternating):
 class ModifiedPolicyIteration(Alternating):
     """Puterman and Shin's method: a fixed number of sweeps of each policy."""
 
-    keeps_ties = True
-
-    def evaluate(self, context: Context, iterate: Iterate, target: Array) -> tuple[Array, Array]:
-        equation, count = Correction.of(context, iterate), context.arguments["sweeps"]
-        return sweep(equation.apply, equation.rhs, equation.rhs, count)[0], count
+    def evaluate(self, context: Context, current: Improvement, target: Array) -> tuple[Array, Any]:
+        equation, count = Correction.of(context, current), context.arguments["sweeps"]
+        apply = equation.operator(context.process.dtype)
+        return sweep(apply, equation.rhs, equation.rhs, count)[0], count

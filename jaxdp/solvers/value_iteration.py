@@ -10,7 +10,7 @@ from jaxdp.bellman.backup import backup, greedy
 from jaxdp.bellman.bounds import bracket, centred
 from jaxdp.models.arrays import Array
 from jaxdp.solvers.discounted import Context, Discounted
-from jaxdp.solvers.loop import Progress
+from jaxdp.solvers.loop import Light, Progress
 from jaxdp.solvers.solution import Status
 
 
@@ -26,14 +26,16 @@ class Iterate(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class ValueIteration(Discounted):
+class ValueIteration(Discounted, Light):
     """Stops on the span of the change, and answers with the middle of the bracket."""
 
     def init(self, context: Context) -> Iterate:
         values = _start(context, centre=True)
         return Iterate(values, values, jnp.zeros((), values.dtype))
 
-    def step(self, context: Context, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
+    def light_step(
+        self, context: Context, iterate: Iterate, target: Array
+    ) -> tuple[Iterate, Progress]:
         process, shape = context.process, context.outline
         backed_up = backup(process, iterate.values)
         proof = bracket(process, shape, backed_up, backed_up - iterate.values)
@@ -47,7 +49,7 @@ class ValueIteration(Discounted):
 
 
 @dataclasses.dataclass(frozen=True)
-class TextbookValueIteration(Discounted):
+class TextbookValueIteration(Discounted, Light):
     """Stops when no value changes by ``theta`` or more, and answers with the plain iterate."""
 
     @property
@@ -57,7 +59,7 @@ class TextbookValueIteration(Discounted):
     def init(self, context: Context) -> Array:
         return _start(context, centre=False)
 
-    def step(self, context: Context, iterate: Array, target: Array) -> tuple[Array, Progress]:
+    def light_step(self, context: Context, iterate: Array, target: Array) -> tuple[Array, Progress]:
         values = backup(context.process, iterate)
         proof = bracket(context.process, context.outline, values, values - iterate)
         delta = proof.change.magnitude
