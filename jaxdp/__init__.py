@@ -1,7 +1,10 @@
 """Dynamic programming for finite Markov decision processes, with true error bounds."""
 
-from jaxdp import interop, learning, plot
+from jaxdp import interop, learning, plot, problems
 from jaxdp.analysis import Episodes, occupancy, simulate, stationary_distribution
+from jaxdp.api.action_values import q_value_iteration
+from jaxdp.api.average import relative_value_iteration
+from jaxdp.api.horizon import backward_induction
 from jaxdp.api.operators import bellman_backup, greedy_policy, q_values
 from jaxdp.api.soft import soft_value_iteration
 from jaxdp.api.solvers import (
@@ -31,6 +34,7 @@ __all__ = [
     "SparseMDP",
     "StateGrid",
     "Status",
+    "backward_induction",
     "bellman_backup",
     "evaluate_policy",
     "from_gymnasium",
@@ -45,7 +49,10 @@ __all__ = [
     "occupancy",
     "plot",
     "policy_iteration",
+    "problems",
+    "q_value_iteration",
     "q_values",
+    "relative_value_iteration",
     "save",
     "simulate",
     "soft_value_iteration",
