@@ -8,12 +8,15 @@ import numpy as np
 from jaxdp.api.arguments import Request
 from jaxdp.api.sizes import check_rows_fit, static_count
 from jaxdp.execution import map_members
+from jaxdp.execution.batch import Batch
 from jaxdp.execution.failure import mask_failures, raise_on_failure
+from jaxdp.execution.members import absorbing_vmap, as_returned, is_concrete, over_batch
+from jaxdp.execution.solving import WidenIfStalled
 from jaxdp.models.arrays import as_array, is_traced, precision_of
 from jaxdp.models.base import MDP
 from jaxdp.models.validation import batch_axes, describe_member, first
-from jaxdp.solvers.horizon import BackwardInduction
-from jaxdp.solvers.solution import Solution
+from jaxdp.solvers.horizon import BackwardInduction, moving_with
+from jaxdp.solvers.solution import Solution, Status
 
 
 def _add_rewards(request: Request, rewards: Any, horizon: int) -> None:
@@ -25,6 +28,21 @@ def _add_rewards(request: Request, rewards: Any, horizon: int) -> None:
             f"{rewards[index]}; each must be finite or -inf, and at least one finite"
         )
     request.add("rewards", rewards, 3, mdp.dtype)
+
+
+def _mend_stalls(solution: Solution, solver: Any, batch: Batch) -> Solution:
+    """Rounding grows with the square of the horizon, and soon outgrows float32."""
+
+    def solve(batch: Batch) -> Solution:
+        with jax.enable_x64(True):
+            return over_batch(WidenIfStalled(solver), batch)
+
+    if is_concrete(batch):
+        stalled = (np.asarray(solution.status) == Status.STALLED).any()
+        return as_returned(solve(batch)) if stalled else solution
+    # The retry is a loop without a derivative, so the first solve supplies that, and only that.
+    exact = absorbing_vmap(solve, batch.with_leaves(jax.lax.stop_gradient(batch.leaves)))
+    return exact.replace(values=moving_with(exact.values, solution.values))
 
 
 def backward_induction(
@@ -68,6 +86,10 @@ def backward_induction(
     solver = BackwardInduction(horizon, bool(first_stage_only))
     fastest = mdp.fastest_form() if jax.default_backend() == "cpu" and not is_traced(mdp) else mdp
     solution = map_members(solver, fastest, [request.arguments], [request.ranks])
+    if mdp.dtype == np.float32:
+        solution = _mend_stalls(
+            solution, solver, Batch.of(fastest, [request.arguments], [request.ranks])
+        )
     solution = solution.replace(labels=mdp.labels)
     if throw and is_traced(solution.status):
         with precision_of(mdp.dtype):

@@ -17,18 +17,18 @@ from jaxdp.models.arrays import Array
 from jaxdp.models.base import MDP
 from jaxdp.models.process import Block, Process, masked_rewards
 from jaxdp.models.reductions import choose, fused_argmax
-from jaxdp.solvers.linear import norm, when
+from jaxdp.solvers.linear import norm
 from jaxdp.solvers.loop import Arguments, default_tolerance
 from jaxdp.solvers.solution import Solution, Status
 
 
 @jax.custom_jvp
-def _moving_with(value: Array, equal: Array) -> Array:
+def moving_with(value: Array, equal: Array) -> Array:
     """``value``, with the derivative of another way to compute it."""
     return value
 
 
-_moving_with.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+moving_with.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _stage(process: Process, values: Array, rewards: Array | None) -> tuple[Array, Array]:
@@ -42,7 +42,7 @@ def _stage(process: Process, values: Array, rewards: Array | None) -> tuple[Arra
             )
         q = block.lookahead(values, process.constants.discount)
         top, action = fused_argmax(lax.stop_gradient(q))
-        return _moving_with(top, choose(q, action)[:, 0]), action
+        return moving_with(top, choose(q, action)[:, 0]), action
 
     return process.map_blocks(best, rewards)
 
@@ -53,21 +53,13 @@ class BackwardInduction:
 
     horizon: int
     first_stage_only: bool
+    widened: bool = False  # work in float64, for an answer in the model's float32
 
     def __call__(self, mdp: MDP, arguments: Arguments) -> Solution:
-        solution = self._solve(mdp.process(), arguments, mdp.dtype)
-        if mdp.dtype == np.float64:
-            return solution
-
-        def widened(_: Solution) -> Solution:
-            with jax.enable_x64(True):
-                model, given = lax.stop_gradient((mdp, arguments))
-                given = jax.tree.map(lambda x: x.astype(np.float64), given)
-                return self._solve(model.widened().process(), given, mdp.dtype)
-
-        # Rounding grows with the square of the horizon, and soon outgrows float32.
-        exact = when(solution.status == Status.STALLED, widened, lax.stop_gradient(solution))
-        return exact.replace(values=_moving_with(exact.values, solution.values))
+        if not self.widened:
+            return self._solve(mdp.process(), arguments, mdp.dtype)
+        arguments = jax.tree.map(lambda x: x.astype(np.float64), arguments)
+        return self._solve(mdp.widened().process(), arguments, mdp.dtype)
 
     def _solve(self, process: Process, arguments: Arguments, dtype: Any) -> Solution:
         fixed = lax.stop_gradient(process)
