@@ -1,0 +1,149 @@
+"""A benchmark case: plain NumPy arrays, from which jaxdp and each peer build their own model.
+
+Peers load this module in environments without this jaxdp, so it is imported only where it is used.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+import scipy.sparse
+import scipy.special
+
+# The number of trailing axes of each array that are not batch axes.
+RANKS = {
+    "transitions": 3,
+    "successors": 3,
+    "probabilities": 3,
+    "rewards": 2,
+    "terminal": 1,
+    "discount": 0,
+}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Case:
+    """One model, or a batch along one axis, and the error to reach.
+
+    The dynamics are `transitions`, or `successors` and `probabilities`, or a SciPy `matrix`, or
+    the settings of the `inventory` problem. Terminal states also loop and pay nothing, because the
+    peers have no other way to mark them.
+    """
+
+    discount: Any
+    tol: float = 1e-6
+    rewards: Any = None
+    transitions: Any = None
+    successors: Any = None
+    probabilities: Any = None
+    matrix: Any = None
+    inventory: dict | None = None
+    terminal: Any = None
+    criterion: Literal["discounted", "finite", "average", "total"] = "discounted"
+    horizon: int | None = None
+
+    @classmethod
+    def of(cls, mdp: Any, **settings: Any) -> Self:
+        """The arrays of a `DenseMDP` or `SparseMDP` in which every action is allowed."""
+        import jaxdp
+
+        dense = isinstance(mdp, jaxdp.DenseMDP)
+        names = ["transitions"] if dense else ["successors", "probabilities"]
+        arrays = {name: np.array(getattr(mdp, name), order="C") for name in [*names, "rewards"]}
+        if mdp.terminal is not None and np.any(mdp.terminal):
+            arrays["terminal"] = terminal = np.array(mdp.terminal)
+            (states,) = terminal.nonzero()
+            arrays["rewards"][states] = 0
+            arrays["successors"][states] = states[:, None, None]
+            arrays["probabilities"][states] = np.arange(arrays["successors"].shape[-1]) == 0
+        return cls(**arrays, discount=np.array(mdp.discount)[()], **settings)
+
+    def model(self) -> Any:
+        """Build the jaxdp model."""
+        import jaxdp
+        import jaxdp.problems
+
+        if self.inventory is not None:
+            return jaxdp.problems.perishable_inventory(**self.inventory, discount=self.discount)
+        if self.matrix is not None:
+            return jaxdp.SparseMDP.from_scipy(self.matrix, self.rewards, self.discount)
+        if self.transitions is not None:
+            return jaxdp.DenseMDP(
+                self.transitions, self.rewards, self.discount, terminal=self.terminal
+            )
+        return jaxdp.SparseMDP(
+            self.successors, self.probabilities, self.rewards, self.discount, terminal=self.terminal
+        )
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in RANKS if getattr(self, name) is not None}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(np.asarray(array).nbytes for array in self.arrays.values())
+
+    @property
+    def batched(self) -> dict[str, Any]:
+        """The arrays that have a batch axis."""
+        return {name: array for name, array in self.arrays.items() if np.ndim(array) > RANKS[name]}
+
+    @property
+    def num_members(self) -> int:
+        return max(map(len, self.batched.values()), default=1)
+
+    @property
+    def shares_dynamics(self) -> bool:
+        return self.batched.keys() <= {"rewards", "discount"}
+
+    def member(self, index: int | slice) -> Self:
+        return replace(self, **{name: array[index] for name, array in self.batched.items()})
+
+    def astype(self, dtype: Any) -> Self:
+        """The same case with its tables in another floating-point type."""
+        names = ["transitions", "probabilities", "rewards", "matrix"]
+        tables = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        return replace(self, **{name: x.astype(dtype, copy=False) for name, x in tables.items()})
+
+    def tabulated(self) -> Self:
+        """The same case with stored dynamics."""
+        if self.inventory is None:
+            return self
+        return replace(self, inventory=None, **inventory_table(**self.inventory))
+
+    def csr(self, merge: bool = True) -> scipy.sparse.csr_array:
+        """Stored dynamics, in row `s·A + a`; a batch's blocks are stacked.
+
+        `merge` adds up repeated successors and drops zeros.
+        """
+        if self.matrix is not None:
+            return self.matrix
+        if self.transitions is not None:
+            return scipy.sparse.csr_array(self.transitions.reshape(-1, self.transitions.shape[-1]))
+        probabilities, successors = np.broadcast_arrays(self.probabilities, self.successors)
+        *rows, width = successors.shape
+        starts = np.arange(0, successors.size + 1, width, dtype=np.int32)
+        matrix = scipy.sparse.csr_array(
+            (probabilities.flatten(), successors.flatten(), starts), (math.prod(rows), rows[-2])
+        )
+        if merge:
+            matrix.sum_duplicates()
+            matrix.eliminate_zeros()
+        return matrix
+
+
+def inventory_table(life: int, issue: str) -> dict[str, np.ndarray]:
+    """The perishable-inventory problem at its default costs, written again in NumPy."""
+    orders, demand = np.arange(11, dtype=np.int32), np.arange(101, dtype=np.int32)
+    chances = np.diff(scipy.special.gammainc(4.0, demand[:-1] + 0.5), prepend=0, append=1)
+    stock = np.indices((11,) * life, np.int32).reshape(life, -1, 1)  # [age, state, 1]
+    issued_first = stock[::-1].cumsum(0)[::-1] if issue == "fifo" else stock.cumsum(0)
+    left = (issued_first - demand).clip(0, stock)  # [age, state, demand]
+    cost = 5 * (demand - stock.sum(0)).clip(0) + 7 * left[-1] + left[:-1].sum(0)
+    aged = np.ravel_multi_index(tuple(left[:-1]), (11,) * (life - 1)).astype(np.int32)
+    return {
+        "successors": orders[:, None] * 11 ** (life - 1) + aged[:, None],
+        "probabilities": chances,
+        "rewards": -(cost @ chances)[:, None] - 3.0 * orders,
+    }

@@ -1,0 +1,103 @@
+"""Saved results, and the Markdown tables made from them."""
+
+import datetime
+import importlib.metadata
+import json
+import math
+import os
+import platform
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import jax
+
+RESULTS = Path(__file__).parent / "results"
+DOCS = Path(__file__).parents[1] / "docs"
+MARKED_TABLE = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end of table -->)", re.DOTALL)
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def machine() -> dict:
+    """The date, hardware and versions to keep beside a measurement."""
+    cpuinfo = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    packages = ["jaxdp", "jax", "jaxlib", "numpy", "scipy"]
+    installed = {found.name: found.version for found in importlib.metadata.distributions()}
+    return {
+        "date": datetime.date.today().isoformat(),
+        "processor": name.group(1) if name else platform.machine(),
+        "cores": os.cpu_count(),
+        "memory": host_memory(),
+        "device": jax.devices()[0].device_kind,
+        "system": platform.system(),
+        "versions": {"Python": platform.python_version()}
+        | {package: installed[package] for package in packages if package in installed},
+    }
+
+
+def load(path: Path) -> dict | None:
+    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+
+
+def save(path: Path, record: dict) -> None:
+    """Replace the file in one step, so that an interrupted run keeps what it had."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def provenance(record: dict) -> str:
+    """One sentence on how, where and with what a record was measured."""
+    host = record["machine"]
+    versions = ", ".join(f"{name} {version}" for name, version in host["versions"].items())
+    commands = " and ".join(f"`{command}`" for command in record["commands"])
+    device = "" if host["device"] == "cpu" else f", {host['device']}"
+    return (
+        f"Measured by {commands} on {host['date']}: {host['cores']} cores of {host['processor']}, "
+        f"{size(host['memory'])}{device}, {host['system']}; {versions}."
+    )
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def figures(number: float, digits: int = 2) -> str:
+    """A number to at least `digits` significant figures, without an exponent."""
+    if number == 0 or not math.isfinite(number):
+        return f"{number:g}"
+    return f"{number:,.{max(0, digits - 1 - math.floor(math.log10(abs(number))))}f}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "–"
+    return f"{figures(seconds)} s" if seconds >= 0.9995 else f"{figures(1000 * seconds)} ms"
+
+
+def ratio(factor: float | None) -> str:
+    return "–" if factor is None else f"{figures(factor)}×"
+
+
+def size(num_bytes: float) -> str:
+    return (
+        f"{figures(num_bytes / 1e9)} GB" if num_bytes >= 1e9 else f"{figures(num_bytes / 1e6)} MB"
+    )
+
+
+def fill_in(page: Path, tables: dict[str, str]) -> list[str]:
+    """Put each table between its markers. Returns the names of markers that have no table."""
+    text = page.read_text(encoding="utf-8")
+
+    def fill(match: re.Match) -> str:
+        start, name, end = match.groups()
+        return f"{start}\n{tables[name]}\n\n{end}" if name in tables else match.group()
+
+    page.write_text(MARKED_TABLE.sub(fill, text), encoding="utf-8")
+    return [name for _, name, _ in MARKED_TABLE.findall(text) if name not in tables]
