@@ -1,5 +1,6 @@
 """Building and solving a grid of models, with results labelled by parameter."""
 
 from jaxdp.sweeps.result import SweepResult
+from jaxdp.sweeps.sweeping import sweep
 
-__all__ = ["SweepResult"]
+__all__ = ["SweepResult", "sweep"]

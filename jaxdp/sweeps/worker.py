@@ -1,0 +1,164 @@
+"""Solving a chunk of a sweep, and keeping what was asked for."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdp.execution.deadline import Deadline
+from jaxdp.execution.failure import ConvergenceError
+from jaxdp.models.base import MDP
+from jaxdp.solvers.solution import Solution, Status
+from jaxdp.sweeps.building import Piece
+from jaxdp.sweeps.chunks import joined
+from jaxdp.sweeps.collecting import Collection
+from jaxdp.sweeps.grid import Grid
+from jaxdp.sweeps.result import REPORTS
+
+# Raised by a solver or summary for a whole first chunk, these are slips in the code.
+_MISTAKES = NameError, AttributeError, TypeError, ImportError
+
+
+def _signature(function: Callable) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # some built-in functions have none
+        return inspect.signature(lambda *arguments, **keywords: None)
+
+
+def check_call(name: str, function: Any, /, *arguments: Any, **keywords: Any) -> None:
+    if not callable(function):
+        raise TypeError(f"{name} must be a function, not {type(function).__name__}")
+    try:
+        _signature(function).bind(*arguments, **keywords)
+    except TypeError as error:
+        call = ", ".join([*("..." for _ in arguments), *(f"{key}=..." for key in keywords)])
+        raise TypeError(
+            f"sweep calls {name}({call}), which fails: {error}; "
+            "functools.partial can fix other arguments"
+        ) from None
+
+
+def _accepts(function: Callable, keyword: str) -> bool:
+    try:
+        _signature(function).bind_partial(**{keyword: None})
+    except TypeError:
+        return False
+    return True
+
+
+class Worker:
+    """Turns chunks into entries of the collection."""
+
+    def __init__(
+        self,
+        grid: Grid,
+        collection: Collection,
+        solver: Callable[..., Solution],
+        options: dict[str, Any],
+        summary: Callable[..., Any] | None,
+        deadline: Deadline,
+    ) -> None:
+        self._grid, self._collection, self._deadline = grid, collection, deadline
+        self._solver, self._summary = solver, summary
+        self._options = options | ({"progress": False} if _accepts(solver, "progress") else {})
+        self._timed = np.isfinite(deadline.remaining) and _accepts(solver, "time_limit")
+        self._named: list[str] = []
+        if summary is not None:
+            if callable(summary):
+                first = list(_signature(summary).parameters)[:1]
+                self._named = [n for n in grid.values if _accepts(summary, n) and [n] != first]
+            check_call("summary", summary, None, **dict.fromkeys(self._named))
+
+    def solve(self, chunk: list[Piece]) -> None:
+        collection, before = self._collection, self._collection.count
+        try:
+            piece = joined(chunk)
+            solution = self._solution(piece.mdp)
+        except Exception:  # solving members alone finds those at fault
+            for piece in chunk:
+                self._solve_alone(piece)
+        else:
+            self._keep(piece.members, solution)
+        several = collection.count - before > 1
+        if several and collection.only_errors and isinstance(collection.last_error, _MISTAKES):
+            raise collection.last_error
+
+    def _solve_alone(self, piece: Piece) -> None:
+        for place in np.ndindex(piece.members.shape):
+            number = int(piece.members[place])
+            if self._collection.finished[number] or self._deadline.passed:
+                continue
+            try:
+                solution = self._solution(piece.mdp[place] if place else piece.mdp)
+            except Exception as error:
+                self._collection.add_error(number, error)
+            else:
+                self._keep(np.array(number), solution)
+
+    def _solution(self, mdp: MDP) -> Solution:
+        limit = {"time_limit": self._deadline.remaining} if self._timed else {}
+        try:
+            solution = self._solver(mdp, **self._options, **limit)
+        except ConvergenceError as error:
+            solution = error.solution
+        if not isinstance(solution, Solution):
+            raise TypeError(f"solver must return a Solution, not {type(solution).__name__}")
+        if np.shape(solution.status) != mdp.batch_shape:
+            raise TypeError("solver must give one answer for each model, and add no batch axes")
+        return solution
+
+    def _keep(self, members: np.ndarray, solution: Solution) -> None:
+        collection, rank = self._collection, members.ndim
+        members, places = np.unique(members, return_index=True)
+        new = ~collection.finished[members]
+        members, places = members[new], places[new]
+        solution = jax.tree.map(
+            lambda x: np.reshape(np.asarray(x), (-1, *x.shape[rank:])), solution
+        )
+        answered = np.isin(solution.status[places], (Status.CONVERGED, Status.TIME_LIMIT))
+        answered &= (solution.iterations[places] > 0) | solution.converged[places]
+        if self._summary is not None:
+            self._summarise(self._summary, members[answered], places[answered], solution)
+        else:
+            for name, field in vars(solution).items():
+                if isinstance(field, np.ndarray) and name not in REPORTS:
+                    collection.add_rows(name, members[answered], field[places[answered]])
+        sound = ~collection.finished[members]
+        reports = {name: getattr(solution, name)[places[sound]] for name in REPORTS}
+        collection.add_reports(members[sound], reports)
+
+    def _summarise(
+        self, summary: Callable, members: np.ndarray, places: np.ndarray, solution: Solution
+    ) -> None:
+        fields = {name: x for name, x in vars(solution).items() if isinstance(x, np.ndarray)}
+        columns: dict[tuple[Any, ...], tuple[list[int], list[np.ndarray]]] = {}
+        for number, place in zip(members.tolist(), places.tolist(), strict=True):
+            own = Solution(**{name: x[place] for name, x in fields.items()}, labels=solution.labels)
+            parameters = self._grid.parameters(number) if self._named else {}
+            try:
+                outputs = _outputs(summary(own, **{name: parameters[name] for name in self._named}))
+            except Exception as error:
+                self._collection.add_error(number, error)
+                continue
+            for name, output in outputs:
+                key = name, output.shape, output.dtype.kind
+                numbers, rows = columns.get(key) or columns.setdefault(key, ([], []))
+                numbers.append(number)
+                rows.append(output)
+        for (name, *_), (numbers, rows) in columns.items():
+            self._collection.add_rows(name, np.array(numbers), np.array(rows))
+
+
+def _outputs(returned: Any) -> list[tuple[str, np.ndarray]]:
+    named = returned.items() if isinstance(returned, Mapping) else [("summary", returned)]
+    outputs = [(str(name), np.asarray(value)) for name, value in named]
+    for name, output in outputs:
+        if output.dtype.kind not in "biufcU":
+            raise TypeError(
+                f"summary must return numbers, arrays or text, or a dictionary of them; "
+                f"{name} is {output}"
+            )
+    return outputs
