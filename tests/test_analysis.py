@@ -155,6 +155,12 @@ def test_large_chains_are_solved_iteratively_and_never_silently_wrong():
     with pytest.raises(jaxdp.ConvergenceError, match="max_iterations"):
         stationary_distribution(mdp, policy, 2 * size, max_iterations=3)
 
+    # A cycle through all states mixes as slowly as a chain can.
+    order = generator.permutation(2 * size + 1)
+    cycle = np.roll(order, 1)[np.argsort(order), None, None] * np.ones(4, int)
+    shares = stationary_distribution(mdp.replace(successors=cycle), policy, 2 * size)
+    np.testing.assert_allclose(shares, 1 / len(order))
+
     now, expected = 1.0 * (np.arange(2 * size + 1) == 0), 0
     for _ in range(250):
         expected += now

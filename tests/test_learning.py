@@ -115,21 +115,16 @@ def test_exploration_probabilities():
             rule(value)
 
 
-@pytest.mark.parametrize(
-    ("rule", "explores"),
-    [
-        (EpsilonGreedy([[0], [1]], half_life=2000), [False, True]),
-        (Boltzmann([[1.0]]), [True]),
-        (CountBonus([[1.0]]), [True]),
-    ],
-)
-def test_only_explorers_find_the_far_reward(rule, explores):
+def test_only_explorers_find_the_far_reward():
     rewards = {"hole_reward": 1, "goal_reward": 10, "step_reward": -0.02}
     mdp = problems.grid_world(["HS....", ".###..", "...#.G"], discount=0.95, **rewards)
-    options = {"steps": 2000, "replan_every": 10, "planner": jaxdp.value_iteration}
-    learned = learn(mdp, 1, exploration=rule, seed=np.arange(40), **options)
-    found = (learned.values[..., 1] > 5).mean(-1)
-    assert np.where(explores, found > 0.9, found < 0.35).all(), found
+    rules = [Greedy(), EpsilonGreedy(1.0, half_life=2000), Boltzmann(1.0), CountBonus(1.0)]
+    seeds = np.arange(60)[:, None]
+    learned = learn(mdp, 1, steps=2000, exploration=rules, replan_every=10, seed=seeds)
+    values = learned.values[..., 1]
+    assert np.isclose(values[:, 0], 0.98).mean() > 0.65
+    best = 10 * 0.95**5 - 0.02 * (0.95 ** np.arange(6)).sum()
+    assert (np.isclose(values[:, 1:], best).mean(0) > 0.9).all()
 
 
 def test_the_loop_learns_a_ragged_model_and_respects_feasible():

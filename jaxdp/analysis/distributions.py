@@ -74,6 +74,9 @@ def _run(function: Callable, request: Request, policy: Any, tol: Any, max_iterat
     request.add_policy("policy", policy)
     request.add_positive("tol", tol)
     request.add_count("max_iterations", max_iterations, least=1)
+    if not is_traced(request.mdp) and jax.default_backend() == "cpu":
+        with precision_of(request.mdp.dtype):
+            request.mdp = request.mdp.fastest_form()
     result = for_each_member(_Member(function), request)
     with precision_of(request.mdp.dtype):
         failed = ~(result.error <= request.arguments["tol"])

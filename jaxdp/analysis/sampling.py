@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import register_dataclass
 
-from jaxdp.analysis.lottery import NOWHERE, Lottery, entry_of, lottery
 from jaxdp.models.arrays import Array
 from jaxdp.models.base import MDP
+from jaxdp.models.lottery import NOWHERE, Lottery, entry_of, lottery
 from jaxdp.models.process import Process, TableProcess
 from jaxdp.models.reductions import gather
 from jaxdp.models.rows import DenseRows

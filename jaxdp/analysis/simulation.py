@@ -18,12 +18,12 @@ from jaxdp.analysis.arguments import (
     is_sound,
     whole_number,
 )
-from jaxdp.analysis.lottery import NOWHERE, lottery
 from jaxdp.analysis.members import batch_of, for_each_member
 from jaxdp.analysis.sampling import Sampler, draw_starts, draw_uniforms
 from jaxdp.api.arguments import Request
 from jaxdp.models.arrays import Array, namespace, precision_of
 from jaxdp.models.base import MDP
+from jaxdp.models.lottery import NOWHERE, lottery
 from jaxdp.models.reductions import gather
 from jaxdp.models.rows import DenseRows
 from jaxdp.models.validation import check_fits

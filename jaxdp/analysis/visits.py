@@ -3,17 +3,19 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxdp.analysis.chain import Chain, Classes
 from jaxdp.analysis.elimination import expected_visits
 from jaxdp.models.arrays import Array
 from jaxdp.models.reductions import gather
 from jaxdp.models.rows import FULL
-from jaxdp.solvers.linear import solve_linear, when
+from jaxdp.solvers.linear import Operator, solve_linear, when
 
 _ROUNDING = 4 * np.finfo(np.float64).eps
 # A chance of stopping so small that the discounted visits are the long-run frequencies.
 _ALMOST_NEVER = 1e-280
+_FIRST_ATTEMPT_SWEEPS = 1000
 
 
 def discounted_visits(
@@ -67,7 +69,7 @@ def long_run(
         return arrivals, jnp.where(recurrent, 0, abs(arrivals - visits)).sum()
 
     arrivals, misplaced = when((start > 0).any(where=~recurrent), absorb, (start, jnp.zeros(())))
-    shares, error = _within_classes(chain, classes, limit)
+    shares, error = _within_classes(chain, classes, tol / 2, limit)
     weights = _per_class(classes, jnp.maximum(arrivals, 0))
     return weights * shares, misplaced + (weights * error).sum()
 
@@ -89,33 +91,64 @@ def _per_class(classes: Classes, weights: Array) -> Array:
     return jnp.where(recurrent, gather(totals, names), 0)
 
 
-def _within_classes(chain: Chain, classes: Classes, limit: Array) -> tuple[Array, Array]:
-    """Each class's stationary distribution ``[S]``, and each state's part of its error."""
+def _normalised(classes: Classes, weights: Array) -> Array:
+    weights = jnp.maximum(weights, 0)
+    return jnp.where(classes.recurrent, weights / _per_class(classes, weights), 0)
+
+
+def _homes(classes: Classes, shares: Array) -> Array:
+    """``[S] -> [S]``: the likeliest state of each recurrent state's class."""
     recurrent, names = classes
 
-    def normalised(weights: Array) -> Array:
-        return jnp.where(recurrent, weights / _per_class(classes, weights), 0)
+    def largest(entries: Array) -> Array:
+        return gather(
+            jax.ops.segment_max(jnp.where(recurrent, entries, 0), names, len(names)), names
+        )
 
-    # Staying put half the time removes periodicity and changes no stationary distribution.
-    def forward(shares: Array) -> Array:
-        return (shares + chain.push(shares)) / 2
+    return largest(jnp.where(shares == largest(shares), jnp.arange(len(names), dtype=np.int32), 0))
 
-    def backward(times: Array) -> Array:
-        return jnp.where(recurrent, (times + chain.pull(times)) / 2, 0)
 
-    even = normalised(jnp.ones(chain.size))
-    shares = normalised(jnp.maximum(solve_linear(forward, 0 * even, 0.0, limit, even).x, 0))
-    misplaced = abs(chain.push(shares) - shares) + _ROUNDING * shares
+def _within_classes(
+    chain: Chain, classes: Classes, tol: Array, limit: Array
+) -> tuple[Array, Array]:
+    """Each class's stationary distribution ``[S]``, and each state's part of its error.
 
-    # A small residual proves nothing if the chain mixes slowly. The error is at most twice the
-    # residual weighted by the time to reach any one state, so choose each class's likeliest.
-    likeliest = shares == gather(jax.ops.segment_max(shares, names, chain.size), names)
-    states = chain.process.states()
-    candidates = jnp.where(recurrent & likeliest, states, 0)
-    homes = gather(jax.ops.segment_max(candidates, names, chain.size), names)
-    away = recurrent & (homes != states)
-    costs = jnp.where(recurrent, jnp.where(away, 1, 1 - 1 / shares), 0)
-    times = solve_linear(backward, costs / 2, 0.125, limit).x
-    times = jnp.where(away, times - gather(times, homes), 0)
-    slowest = jnp.where(away, times - chain.pull(times), 1).min()
-    return shares, jnp.where(slowest > 0, 2 * misplaced * times / slowest, np.inf)
+    Two systems have this solution. The chain that stays put half the time is not periodic, and
+    converges as fast as it mixes. The visits between two returns to a home state converge as fast
+    as the chain comes home, which is far sooner on a long cycle.
+    """
+    recurrent, states = classes.recurrent, chain.process.states()
+
+    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        shares, _, number = carry
+        by_returns = number == 1
+        sweeps = jnp.where(number == 0, jnp.minimum(limit, _FIRST_ATTEMPT_SWEEPS), limit)
+
+        def solve(step: Operator, away: Array, rhs: Array, goal: float, initial: Array) -> Array:
+            def apply(x: Array) -> Array:
+                moved = step(x)
+                return jnp.where(by_returns, away * moved, recurrent * (x + moved) / 2)
+
+            return solve_linear(apply, rhs, goal, sweeps, initial).x
+
+        away = recurrent & (_homes(classes, shares) != states)
+        at_home = jnp.where(by_returns & ~away, shares, 0)
+        shares = _normalised(classes, solve(chain.push, away, at_home, 0.0, shares))
+        misplaced = abs(chain.push(shares) - shares) + _ROUNDING * shares
+
+        # A small residual proves nothing if the chain mixes slowly. The error is at most twice
+        # the residual weighted by the time to reach home.
+        homes = _homes(classes, shares)
+        away = recurrent & (homes != states)
+        costs = jnp.where(away, 0.5, jnp.where(by_returns | ~recurrent, 0, 0.5 - 0.5 / shares))
+        times = solve(chain.pull, away, costs, 0.125, costs)
+        times = jnp.where(away, times - gather(times, homes), 0)
+        slowest = jnp.where(away, times - chain.pull(times), 1).min()
+        return shares, jnp.where(slowest > 0, 2 * misplaced * times / slowest, np.inf), number + 1
+
+    def unfinished(carry: tuple[Array, Array, Array]) -> Array:
+        return ~(_per_class(classes, carry[1]).max() <= tol) & (carry[2] < 3)
+
+    start = _normalised(classes, jnp.ones(chain.size)), jnp.full(chain.size, np.inf), np.int32(0)
+    shares, error, _ = lax.while_loop(unfinished, attempt, start)
+    return shares, error

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import register_dataclass
 
-from jaxdp.analysis.lottery import Lottery, lottery
 from jaxdp.models.arrays import Array, adopt, for_user, namespace, precision_of
 from jaxdp.models.base import MDP
 from jaxdp.models.dense import DenseMDP
+from jaxdp.models.lottery import Lottery, lottery
 from jaxdp.models.process import Block, Constants, Process, TableProcess, masked_rewards
 from jaxdp.models.reductions import choose, fused_max, gather
 from jaxdp.models.rows import MixedRows, Rows

@@ -143,3 +143,28 @@ class CountBonus(Exploration):
 
     def bonus(self, visits: Array) -> Array:
         return _with_axes(self.scale, 2) / (1 + visits) ** 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class _OneOf(Exploration):
+    """``rules[which]``, so that unlike rules can be members of one batch."""
+
+    which: Any
+    rules: tuple[Exploration, ...]
+
+    def _select(self, options: list[Array]) -> Array:
+        chosen = [self.which == number for number in range(len(options))]
+        return namespace(*chosen, *options).select(chosen, options)
+
+    def probabilities(self, q_values: Any, step: Any = 0, feasible: Any = None) -> Array:
+        return self._select([rule.probabilities(q_values, step, feasible) for rule in self.rules])
+
+    def bonus(self, visits: Array) -> Array:
+        return self._select([rule.bonus(visits) for rule in self.rules])
+
+
+def as_one_rule(exploration: Any) -> Exploration:
+    """A rule, or a list of rules as one more batch axis."""
+    if not isinstance(exploration, list | tuple):
+        return checked_rule(exploration)
+    return _OneOf(np.arange(len(exploration)), tuple(map(checked_rule, exploration)))

@@ -1,7 +1,7 @@
 """Model-based learning against a jaxdp model, as one compiled program."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,6 @@ from jaxdp.analysis.arguments import (
     whole_number,
 )
 from jaxdp.analysis.failure import UnconvergedResult
-from jaxdp.analysis.lottery import NOWHERE, draw_once
 from jaxdp.analysis.members import batch_of, for_each_member
 from jaxdp.analysis.sampling import Sampler, draw_starts, draw_uniforms
 from jaxdp.api.arguments import Request
@@ -25,11 +24,12 @@ from jaxdp.api.solvers import solve
 from jaxdp.execution.failure import CAUSES
 from jaxdp.learning.estimated import EstimatedMDP
 from jaxdp.learning.experience import checked_smoothing
-from jaxdp.learning.exploration import EpsilonGreedy, Exploration, checked_rule
+from jaxdp.learning.exploration import EpsilonGreedy, Exploration, as_one_rule
 from jaxdp.learning.history import Learned
 from jaxdp.learning.slots import Slots
 from jaxdp.models.arrays import Array, as_array, is_traced
 from jaxdp.models.base import MDP
+from jaxdp.models.lottery import NOWHERE, draw_once
 from jaxdp.models.reductions import fused_argmax
 from jaxdp.models.validation import check_fits, describe_member, first
 from jaxdp.solvers.solution import Solution, Status
@@ -42,7 +42,7 @@ def learn(
     start: Any,
     *,
     steps: int,
-    exploration: Exploration = EpsilonGreedy(),  # noqa: B008
+    exploration: Exploration | Sequence[Exploration] = EpsilonGreedy(),  # noqa: B008
     replan_every: int = 100,
     planner: Planner = solve,
     smoothing: float = 0.0,
@@ -57,6 +57,7 @@ def learn(
     Args:
         start: where each episode begins: an integer state ``[...]`` or floats ``[..., S]``.
         steps: the number of actions in all, over as many episodes as that makes.
+        exploration: a rule, or a list of rules, which is the last batch axis.
         replan_every: the number of steps in a round. A plan follows each round.
         planner: called as ``planner(estimate, initial_values=values)``; any discounted solver.
         smoothing: as in `Experience.to_mdp`.
@@ -71,8 +72,8 @@ def learn(
     add_seed(request, seed)
     request.add("smoothing", np.array(checked_smoothing(smoothing)), 0, mdp.dtype)
     request.add_count("episode_steps", steps if episode_steps is None else episode_steps, least=1)
-    parameters, rule = jax.tree.flatten(checked_rule(exploration))
-    names = tuple(field.name for field in dataclasses.fields(exploration))
+    parameters, rule = jax.tree.flatten(as_one_rule(exploration))
+    names = tuple(f"exploration parameter {number}" for number in range(len(parameters)))
     for name, parameter in zip(names, parameters, strict=True):
         request.add(name, as_array(name, parameter), 0, mdp.dtype)
     each = 16 * (steps // interval + mdp.num_states * (1 + mdp.num_actions))
