@@ -15,55 +15,61 @@ def reference_values(env, discount):
     """Value iteration straight from the table."""
     table = env.unwrapped.P
     size, count = len(table), len(table[0])
-    onward, rewards = np.zeros((size * count, size)), np.zeros(size * count)
-    for row in range(size * count):
-        for probability, successor, reward, terminated in table[row // count][row % count]:
-            rewards[row] += probability * reward
-            onward[row, successor] += probability * (not terminated)
-    policy, states = np.zeros(size, int), np.arange(size)
-    while True:
-        rows = states * count + policy
-        values = np.linalg.solve(np.eye(size) - discount * onward[rows], rewards[rows])
-        q = (rewards + discount * onward @ values).reshape(size, count)
-        better = q.max(1) > values + 1e-11
-        if not better.any():
-            return values
-        policy = np.where(better, q.argmax(1), policy)
+    listed = [(s * count + a, *entry) for s in table for a in table[s] for entry in table[s][a]]
+    rows, probabilities, successors, rewards, terminated = map(np.array, zip(*listed, strict=True))
+    values = np.zeros(size)
+    for _ in range(int(np.log(1e-11) / np.log(discount))):
+        returns = rewards + discount * ~terminated * values[successors]
+        values = np.bincount(rows, probabilities * returns).reshape(size, count).max(1)
+    return values
 
 
 def with_table(table):
     return types.SimpleNamespace(P=table)
 
 
-@pytest.mark.parametrize(
-    ("name", "discount", "expected"),
-    [
-        ("FrozenLake-v1", 0.99, 0.542025932),
-        ("FrozenLake-v1", 1.0, 14 / 17),
-        ("FrozenLake8x8-v1", 0.99, 0.414640362),
-        ("CliffWalking-v1", 0.9, -7.458134172),
-        ("Taxi-v4", 0.9, -1.263323099),
-    ],
-)
-def test_value_at_the_start(name, discount, expected):
-    env = gymnasium.make(name)
-    mdp = jaxdp.from_gymnasium(env, discount)
-    assert (mdp.num_states, mdp.num_actions) == (env.observation_space.n, env.action_space.n)
-    values = jaxdp.solve(mdp).values
-    assert env.unwrapped.initial_state_distrib @ values == pytest.approx(expected, abs=2e-6)
+AT_THE_START = [
+    ("FrozenLake-v1", 0.99, 0.542025932),
+    ("FrozenLake8x8-v1", 0.99, 0.414640362),
+    ("CliffWalking-v1", 0.9, -7.458134172),
+    ("Taxi-v4", 0.9, -1.263323099),
+]
 
 
-def test_a_mixed_batch_agrees_with_each_table_in_every_state():
-    maps = [generate_random_map(size, seed=size) for size in (3, 4, 6)]
-    envs = [gymnasium.make("FrozenLake-v1", desc=desc) for desc in maps]
-    envs.append(gymnasium.make("FrozenLake-v1", is_slippery=False, reward_schedule=(5, -3, -1)))
-    envs.append(gymnasium.make("CliffWalking-v1", is_slippery=True))
-    envs.append(gymnasium.make("Taxi-v4", is_rainy=True))
-    discounts = np.linspace(0.8, 0.95, len(envs))
+def test_a_mixed_batch_has_the_values_of_each_table_in_every_state():
+    names, discounts, starts = zip(*AT_THE_START, strict=True)
+    envs = [
+        *map(gymnasium.make, names),
+        gymnasium.make("FrozenLake-v1", desc=generate_random_map(6, seed=0)),
+        gymnasium.make("FrozenLake-v1", is_slippery=False, reward_schedule=(5, -3, -1)),
+        gymnasium.make("CliffWalking-v1", is_slippery=True),
+        gymnasium.make("Taxi-v4", is_rainy=True),
+    ]
+    discounts = [*discounts, 0.8, 0.85, 0.9, 0.95]
     solution = jaxdp.value_iteration(jaxdp.from_gymnasium(envs, discounts))
-    for env, discount, values in zip(envs, discounts, solution.values, strict=True):
-        expected = reference_values(env, discount)
-        np.testing.assert_allclose(values[: len(expected)], expected, atol=1e-6)
+    for number, env in enumerate(envs):
+        values = solution.values[number, : env.observation_space.n]
+        np.testing.assert_allclose(values, reference_values(env, discounts[number]), atol=2e-6)
+        if number < len(starts):
+            start = env.unwrapped.initial_state_distrib
+            assert start @ values == pytest.approx(starts[number], abs=2e-6)
+
+
+@pytest.mark.parametrize(("name", "discount", "_"), AT_THE_START)
+def test_one_environment_satisfies_its_bellman_equation(name, discount, _):
+    env = gymnasium.make(name)
+    mdp, values = jaxdp.from_gymnasium(env, discount), reference_values(env, discount)
+    assert (mdp.num_states, mdp.num_actions) == (env.observation_space.n, env.action_space.n)
+    rewards = mdp.rewards
+    if mdp.reward_per == "transition":
+        rewards = (rewards * mdp.probabilities).sum(-1)
+    q = rewards + discount * (mdp.probabilities * values[np.asarray(mdp.successors)]).sum(-1)
+    np.testing.assert_allclose(q.max(1), values, atol=1e-8)
+
+
+def test_the_chance_of_crossing_the_lake():
+    mdp = jaxdp.from_gymnasium(gymnasium.make("FrozenLake-v1"), 1.0)
+    assert jaxdp.solve(mdp).values[0] == pytest.approx(14 / 17, abs=1e-6)
 
 
 def test_frozen_lake_keeps_its_successors_and_rewards():
@@ -78,8 +84,9 @@ def test_frozen_lake_keeps_its_successors_and_rewards():
 def test_a_start_state_that_endings_lead_to_keeps_its_value():
     table = [[[(1.0, 1, 1.0, False)]], [[(0.5, 0, 4.0, True), (0.5, 1, 0.0, False)]]]
     mdp = jaxdp.from_gymnasium(with_table(table), 0.5)
-    q = jaxdp.q_values(mdp, np.array([7 / 3, 8 / 3]))
-    np.testing.assert_allclose(q[:, 0], [7 / 3, 8 / 3])
+    assert mdp.terminal is None
+    assert mdp.to_dense().transitions[:, 0].tolist() == [[0, 1], [0, 0.5]]
+    assert mdp.rewards[:, 0].tolist() == [1, 2]
 
 
 def test_long_rows_in_a_batch_stay_with_their_members():

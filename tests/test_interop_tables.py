@@ -29,7 +29,7 @@ def assert_same(mdp, expected):
 
 
 def test_labels_come_back_on_the_solution():
-    frame = jaxdp.solve(jaxdp.from_table(read(CLEAN), 0.95)).to_pandas()
+    frame = jaxdp.value_iteration(jaxdp.from_table(read(CLEAN), 0.95)).to_pandas()
     assert frame.index.tolist() == ["good", "bad"]
     np.testing.assert_allclose(frame["value"], [-60 / 7, -20], atol=1e-6)
     assert frame["action"].tolist() == ["wait", "wait"]
@@ -156,7 +156,9 @@ def test_logged_experience_gives_a_labelled_model():
         repr((experience.labels.states, experience.labels.actions)) == "((10, 20), ('go', 'rest'))"
     )
     assert experience.visits.tolist() == [[0, 1], [3, 0]]
-    frame = jaxdp.solve(experience.to_mdp(0.5, feasible=experience.visits > 0)).to_pandas()
+    frame = jaxdp.value_iteration(
+        experience.to_mdp(0.5, feasible=experience.visits > 0)
+    ).to_pandas()
     np.testing.assert_allclose(frame["value"].loc[[10, 20]], [-2, 4 / 3], atol=1e-6)
     assert frame["action"].tolist() == ["rest", "go"]
 

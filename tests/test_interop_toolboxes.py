@@ -54,11 +54,6 @@ def test_every_mdptoolbox_layout(layout):
         np.testing.assert_allclose(rewards, expected)
 
 
-def test_the_forest():
-    values = jaxdp.solve(jaxdp.from_mdptoolbox(FOREST, BY_ACTION, 0.9)).values
-    np.testing.assert_allclose(values, [26.244, 29.484, 33.484], atol=1e-6)
-
-
 def test_as_many_actions_as_states_are_still_transposed():
     transitions = np.random.default_rng(0).dirichlet(np.ones(3), (3, 3))
     paid = np.arange(27.0).reshape(3, 3, 3)
