@@ -3,6 +3,7 @@
 from jaxdp import interop, learning, plot, problems
 from jaxdp.analysis import Episodes, occupancy, simulate, stationary_distribution
 from jaxdp.api.action_values import q_value_iteration
+from jaxdp.api.asynchronous import async_value_iteration
 from jaxdp.api.average import relative_value_iteration
 from jaxdp.api.horizon import backward_induction
 from jaxdp.api.operators import bellman_backup, greedy_policy, q_values
@@ -21,6 +22,7 @@ from jaxdp.models import MDP, DenseMDP, FunctionMDP, SparseMDP, StateGrid, stack
 from jaxdp.models.labels import Labels
 from jaxdp.solvers.solution import Solution, Status
 from jaxdp.storage import load, save
+from jaxdp.sweeps import SweepResult, sweep
 
 __all__ = [
     "MDP",
@@ -34,6 +36,8 @@ __all__ = [
     "SparseMDP",
     "StateGrid",
     "Status",
+    "SweepResult",
+    "async_value_iteration",
     "backward_induction",
     "bellman_backup",
     "evaluate_policy",
@@ -59,6 +63,7 @@ __all__ = [
     "solve",
     "stack",
     "stationary_distribution",
+    "sweep",
     "to_gymnasium",
     "value_iteration",
 ]
