@@ -4,23 +4,15 @@ from typing import Any, Literal, Unpack
 
 from jaxdp.api.arguments import Request
 from jaxdp.api.running import run
+from jaxdp.api.sweeping import sweeping, with_history
 from jaxdp.execution.options import Options
 from jaxdp.models.base import MDP
 from jaxdp.solvers.adaptive import Adaptive
+from jaxdp.solvers.in_place import InPlaceSweep
 from jaxdp.solvers.loop import Algorithm
 from jaxdp.solvers.policy_iteration import ModifiedPolicyIteration, PolicyIteration
 from jaxdp.solvers.solution import Solution
 from jaxdp.solvers.undiscounted import Fastest, Modified, Undiscounted, for_any_discount
-from jaxdp.solvers.value_iteration import TextbookValueIteration, ValueIteration
-
-
-def _sweeping(request: Request, theta: Any, options: Options) -> Algorithm:
-    if theta is None:
-        return for_any_discount(ValueIteration(), request.mdp)
-    if options.get("tol") is not None:
-        raise ValueError("pass tol, which bounds the error, or theta, the textbook rule; not both")
-    request.add_positive("theta", theta)
-    return for_any_discount(TextbookValueIteration(), request.mdp)
 
 
 def _fastest(request: Request) -> Algorithm:
@@ -40,15 +32,18 @@ def solve(mdp: MDP, **options: Unpack[Options]) -> Solution:
     return run(_fastest(request), request, options)
 
 
-def value_iteration(mdp: MDP, *, theta: Any = None, **options: Unpack[Options]) -> Solution:
+def value_iteration(
+    mdp: MDP, *, theta: Any = None, history: int | None = None, **options: Unpack[Options]
+) -> Solution:
     """Repeat v ← max_a (r + γ P v), for values ``[..., S]`` and a policy ``[..., S]``.
 
     It stops once the error is proved to be within ``tol``. With ``theta`` it follows the textbook
     instead: it stops when no value changes by ``theta`` or more, and returns that plain iterate.
-    See `Options` for the other keywords.
+    ``history=k`` adds the plain iterates v₀ to vₖ as ``history[..., k + 1, S]``, and their
+    ``residuals[..., k]``. See `Options` for the other keywords.
     """
     request = Request(mdp)
-    return run(_sweeping(request, theta, options), request, options)
+    return run(with_history(sweeping(request, theta, options), request, history), request, options)
 
 
 def policy_iteration(
@@ -83,20 +78,25 @@ def evaluate_policy(
     *,
     method: Literal["auto", "iterative", "linear"] = "auto",
     theta: Any = None,
+    in_place: bool = False,
+    history: int | None = None,
     **options: Unpack[Options],
 ) -> Solution:
     """The values ``[..., S]`` of integer actions ``[..., S]`` or probabilities ``[..., S, A]``.
 
     ``"iterative"`` repeats v ← r + γ P v, ``"linear"`` solves that equation, and ``"auto"``
-    chooses as `solve` does. ``theta`` iterates by the textbook rule, as in `value_iteration`.
-    See `Options` for the other keywords.
+    chooses as `solve` does. ``in_place`` sweeps state by state, each seeing the new values before
+    it. ``theta`` and ``history`` are as in `value_iteration`. See `Options` for the other keywords.
     """
     request = Request(mdp)
     request.add_policy("policy", policy)
     if method not in ("auto", "iterative", "linear"):
         raise ValueError(f"method must be 'auto', 'iterative' or 'linear', not {method!r}")
-    if method == "linear" and theta is not None:
-        raise ValueError("theta is a rule for iterating; it cannot stop method='linear'")
-    if method == "iterative" or theta is not None:
-        return run(_sweeping(request, theta, options), request, options)
-    return run(_exact(request) if method == "linear" else _fastest(request), request, options)
+    if method == "linear" and (theta is not None or in_place):
+        raise ValueError("theta and in_place are rules for iterating; method='linear' solves")
+    sweep = InPlaceSweep() if in_place else None
+    if method == "iterative" or theta is not None or in_place:
+        algorithm = sweeping(request, theta, options, sweep)
+    else:
+        algorithm = _exact(request) if method == "linear" else _fastest(request)
+    return run(with_history(algorithm, request, history, sweep), request, options)

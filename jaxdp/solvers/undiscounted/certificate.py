@@ -1,11 +1,9 @@
 """An error bound at γ = 1, where a small residual alone proves nothing.
 
-Let a plan π have the residual |T_π v - v| ≤ ρ, and let u satisfy Tu < u - 2ρ. Then every loop of
-the quotient loses reward, and v* ≤ u. Also T_π(2v - u) > 2v - u, so π ends and earns at least
-2v - u. Hence |v* - v| ≤ u - v, and π loses at most twice that.
-
-Such a u is the value of the same problem with a bonus of a little over 2ρ on every step. It is
-sought by policy iteration, but only the last backup, which checks it, has to be trusted.
+If Tu < u, then every loop of the quotient loses reward, and v* ≤ u. If also T_π l > l, then the
+plan π ends and earns at least l. Both come from the values of the same problem with a small bonus
+on every step: u directly, and l as their mirror image 2v - u. However those were found, only the
+backup that checks them has to be trusted.
 """
 
 from typing import NamedTuple
@@ -44,43 +42,104 @@ class Residual(NamedTuple):
     rounding: Array
 
     @property
+    def settled(self) -> Array:
+        return self.size <= self.rounding
+
+    @property
     def bonus(self) -> Array:
-        """What the check needs, 2 size + 3 rounding, and room for an inexact u."""
+        """What the checks need, and some room for an inexact u."""
         return 3 * self.size + 4 * self.rounding
+
+
+class Search(NamedTuple):
+    upper: Array
+    below: Array  # how far under the values the plan's own may be
+    above: Array  # how far over them the optimum may be
+    going: Array
+    steps: Array
 
 
 def certify(
     quotient: Quotient, rewards: Rewards, values: Array, plan: Plan, residual: Residual, aim: Array
 ) -> tuple[Array, Array]:
-    """A bound on the error of level ``values``, inf if none is found, and the steps it took."""
+    """A bound on the error of level ``values``, inf if none is found, and the solves it took."""
     process, bonus = quotient.process, residual.bonus
     needed = 2 * (residual.size + residual.rounding)
-    limit = 100 + min(process.num_states, 1000)
+    # Episodes last at least this long, so a smaller bound is not to be had.
+    least = bonus * norm(values) / rewards.largest
 
-    def step(carry: tuple) -> tuple:
-        upper, plan, _, _, steps = carry
-        backup = quotient.backup(upper, plan, bonus / 16)
-        magnitude = jnp.maximum(norm(upper), norm(backup.best))
+    def improve(search: Search) -> Search:
+        """A step of policy iteration, starting with the plan itself."""
+        upper, first = search.upper, search.steps == 0
+        backup = quotient.backup(upper, plan, jnp.where(first, jnp.inf, bonus / 16))
+        excess, magnitude = norm(upper - values), jnp.maximum(norm(upper), norm(backup.best))
         rounding = backup_rounding(process, magnitude, rewards.largest)
-        holds = process.pinned(backup.best - upper + (needed + rounding)) <= 0
-        bound = jnp.where(holds.all(), norm(upper - values), jnp.inf)
+
+        def proved(backed_up: Array, margin: Array) -> Array:
+            holds = fused_max(process.pinned(backed_up - upper + margin)) <= 0
+            return jnp.where(holds, excess, jnp.inf)
+
+        below = jnp.minimum(search.below, proved(backup.previous, needed + rounding))
+        above = proved(backup.best, rounding)
         # The first guess may hold and yet be loose.
-        done = jnp.where(steps == 0, bound <= aim, holds.all())
-        hopeless = ~(needed + rounding <= bonus) | (steps >= limit)
+        done = jnp.maximum(below, above) < jnp.where(first, jnp.fmax(aim, 2 * least), jnp.inf)
+        hopeful = (needed + rounding <= bonus) & (excess <= 64 * jnp.maximum(aim, below))
 
         def evaluate(_: tuple) -> tuple[Array, Array]:
             chain = quotient.chain(backup.plan)
             # A loop that costs less than the bonus leaves no u to find.
             ends = ~chain.stranded().any()
             gains = jnp.where(ends, process.pinned(backup.planned - upper + bonus), 0)
-            return quotient.level(upper + chain.total(gains, bonus / 16)), ends
+            total, left = chain.total(gains, bonus / 16)
+            return quotient.level(upper + total), ends & ((left <= bonus / 4) | first)
 
-        upper, going = when(~done & ~hopeless, evaluate, (upper, jnp.bool_(False)))
-        return upper, backup.plan, jnp.minimum(bound, carry[2]), going, steps + 1
+        more = ~done & hopeful & (search.steps < jnp.where(residual.settled, 50, 8))
+        upper, going = when(more, evaluate, (upper, jnp.bool_(False)))
+        return Search(upper, below, jnp.minimum(above, search.above), going, search.steps + 1)
 
     # If every step costs, the values themselves limit the number of steps.
     cost = -fused_max(rewards.highest)
     guess = values - jnp.where(cost > 2 * bonus, bonus / cost, 0) * values
-    start = guess, plan, jnp.full_like(bonus, jnp.inf), process.constants.complement == 0
-    _, _, bound, _, steps = lax.while_loop(lambda c: c[3], step, (*start, jnp.int32(0)))
-    return bound, steps
+    unknown = jnp.full_like(bonus, jnp.inf)
+    start = Search(guess, unknown, unknown, process.constants.complement == 0, jnp.int32(0))
+    search = lax.while_loop(lambda search: search.going, improve, start)
+
+    last_chance = residual.settled & (search.below <= aim) & (search.above > aim)
+    above = _capped_sweeps(quotient, rewards, values, bonus, aim, last_chance)
+    return jnp.maximum(search.below, jnp.minimum(search.above, above)), search.steps
+
+
+def _capped_sweeps(
+    quotient: Quotient, rewards: Rewards, values: Array, bonus: Array, aim: Array, wanted: Array
+) -> Array:
+    """How far over ``values`` the optimum may be, where tied actions can dawdle for ages.
+
+    On a large frozen lake they can for 1e15 steps, and no bonus is small enough. But an action
+    that pays nothing is worth at most its best successor, exactly, which caps what builds up.
+    """
+    process, structure = quotient
+    limit = 20_000 + 64 * structure.depth.astype(process.dtype)
+    bonus = jnp.maximum(bonus, aim / limit)
+
+    def sweep(search: Search) -> Search:
+        upper = search.upper
+        rounding = backup_rounding(process, norm(upper) + bonus, rewards.largest)
+
+        def ceilings(block: Block, inside: Array) -> tuple[Array, ...]:
+            cap = block.highest(upper)
+            cap = cap if block.leaks is None else jnp.where(block.leaks, jnp.maximum(cap, 0), cap)
+            cap = jnp.where(inside, -jnp.inf, jnp.where(block.rewards > 0, jnp.inf, cap))
+            q = block.rewards + block.expect(upper)
+            return tuple(fused_max(jnp.minimum(q + extra, cap)) for extra in (rounding, bonus))
+
+        needed, raised = process.map_blocks(ceilings, structure.inside)
+        holds, excess = (needed <= upper).all(), norm(upper - values)
+        raised = quotient.level(upper.at[structure.label].max(raised))
+        going = ~holds & (excess <= aim) & (search.steps < limit)
+        above = jnp.where(holds, excess, jnp.inf)
+        return Search(raised, search.below, above, going, search.steps + 1)
+
+    upper = jnp.where(structure.stops, jnp.maximum(values, 0), values)
+    unknown = jnp.full_like(bonus, jnp.inf)
+    start = Search(upper, unknown, unknown, wanted, jnp.int32(0))
+    return lax.while_loop(lambda search: search.going, sweep, start).above

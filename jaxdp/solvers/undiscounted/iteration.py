@@ -36,6 +36,7 @@ class Iterate(NamedTuple):
     exact: Array  # the values are that plan's, to rounding
     infinite: Array  # [S]: the sign of each value that is known to be unbounded, else 0
     duration: Array  # the bound that a residual of 1 is expected to give
+    futile: Array  # evaluations in a row that failed to solve their equation
     steps: Array
     sweeps: Array
 
@@ -65,9 +66,18 @@ class Undiscounted(Algorithm):
         if "initial_policy" in arguments:
             plan, slack = quotient.adopt(arguments["initial_policy"], proper), zero + np.inf
         backup, residual = _examine(context, quotient, values, plan, slack)
-        infinite, count = jnp.zeros(process.num_states, np.int8), jnp.int32(0)
         return Iterate(
-            structure, values, backup, residual, proper, zero > 0, infinite, zero + 1, count, zero
+            structure,
+            values,
+            backup,
+            residual,
+            proper,
+            exact=jnp.bool_(False),
+            infinite=jnp.zeros(process.num_states, np.int8),
+            duration=zero + 1,
+            futile=jnp.int32(0),
+            steps=jnp.int32(0),
+            sweeps=zero,
         )
 
     def step(self, context: Context, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
@@ -122,10 +132,12 @@ def _evaluate(context: Context, quotient: Quotient, iterate: Iterate) -> Iterate
     gains = iterate.exact & (stranded & (context.rewards.highest > 0)).any()
     plan = iterate.proper.where(stranded, backup.plan)
     chain = quotient.chain(plan)
-    change = quotient.backup(iterate.values, plan, residual.size).previous - iterate.values
+    change = chain.backup(iterate.values) - iterate.values
     goal = jnp.maximum(residual.rounding / 4, jnp.where(stranded.any(), 0, residual.size / 1000))
+    total, left = chain.total(change, goal)
     return iterate._replace(
-        values=iterate.values + chain.total(change, goal),
+        values=iterate.values + total,
+        futile=jnp.where(left > jnp.maximum(4 * goal, 0.9 * norm(change)), iterate.futile + 1, 0),
         backup=backup._replace(plan=plan),
         proper=plan,
         infinite=(gains & stranded).astype(np.int8),
@@ -142,25 +154,24 @@ def _conclude(
     scale = norm(values)
     # The loop's target follows the proved scale, which is 0 until there is a bound.
     default = jnp.maximum(target, default_tolerance(scale, 0 * scale, process.dtype))
-    aim = jnp.where(jnp.isnan(arguments["tol"]), default, arguments["tol"])
+    aim = 0.9 * jnp.where(jnp.isnan(arguments["tol"]), default, arguments["tol"])
     duration = jnp.fmax(iterate.duration, scale / rewards.largest)
-    settled = residual.size <= residual.rounding
-    due = settled | (residual.bonus * duration <= 0.9 * aim)
+    due = residual.settled | (residual.bonus * duration <= aim)
     due |= iterate.steps >= arguments["max_iterations"]
 
     def seek(_: tuple) -> tuple[Array, Array]:
-        enough = jnp.fmax(aim, 2 * residual.bonus * scale / rewards.largest)
-        return certify(quotient, rewards, values, iterate.backup.plan, residual, enough)
+        return certify(quotient, rewards, values, iterate.backup.plan, residual, aim)
 
     bound, steps = when(due, seek, (jnp.full_like(scale, np.inf), jnp.int32(0)))
     proved = jnp.isfinite(bound)
-    longer = jnp.where(proved, jnp.fmax(bound / residual.bonus, 2 * duration), 64 * duration)
+    longer = jnp.where(proved, jnp.fmax(bound / residual.bonus, 2 * duration), 4096 * duration)
 
     # A bound shows that every loop loses, and so does the lack of any reward.
     gains = (iterate.infinite > 0).any()
     loses = trapped & ~gains & (proved | ~(trapped & (rewards.highest > 0)).any())
     unbounded = gains | loses.any()
     bound = jnp.where(unbounded, np.inf, bound)
+    stalled = residual.settled | (iterate.futile >= 4)
     share = residual._replace(size=0).bonus / residual.bonus
     rounding = jnp.where(jnp.isfinite(bound) & (bound > 0), bound * share, 0)
     iterate = iterate._replace(
@@ -173,7 +184,7 @@ def _conclude(
         rounding=rounding,
         scale=scale,
         residual=residual.size + 0 * residual.rounding,  # which is NaN if any reward is
-        patience=jnp.where(settled, -1, 2000 + 10 * jnp.float32(process.num_states)),
+        patience=jnp.where(stalled, -1, 2000 + 10 * jnp.float32(process.num_states)),
         verdict=jnp.where(unbounded, np.int32(Status.UNBOUNDED), np.int32(Status.RUNNING)),
     )
 

@@ -4,6 +4,7 @@ All states of a free component have one value: that of its best exit, or 0 for s
 Treating each component as one state that may *stop* leaves the Bellman equation one solution.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -139,16 +140,22 @@ class Chain(NamedTuple):
     ended: Array
     depth: Array
 
+    def _at_exits(self, function: Callable[[Block], Array]) -> Array:
+        found = self.process.map_blocks(lambda block: function(block)[:, 0])
+        return jnp.where(self.ended, 0, gather(found, self.exit))
+
     def apply(self, values: Array) -> Array:
-        expected = self.process.map_blocks(lambda block: block.expect(values)[:, 0])
-        return jnp.where(self.ended, 0, gather(expected, self.exit))
+        return self._at_exits(lambda block: block.expect(values))
+
+    def backup(self, values: Array) -> Array:
+        return self._at_exits(lambda block: block.rewards + block.expect(values))
 
     def stranded(self) -> Array:
         """``[S]``: the states from which it never ends."""
         return distances(self.process, None, self.ended, self.exit) == NEVER
 
-    def total(self, rewards: Array, goal: Array) -> Array:
-        """The expected sum of ``rewards[S]``, to a residual of about ``goal``."""
+    def total(self, rewards: Array, goal: Array) -> tuple[Array, Array]:
+        """The expected sum of ``rewards[S]``, and its residual, which aims at ``goal``."""
         process = self.process
         # A trace of discount keeps the sign right even if the end takes 1e30 steps. Callers
         # solve for corrections, so the next call mends the bias.
@@ -156,8 +163,10 @@ class Chain(NamedTuple):
         if process.fits_densely:
             matrix = process.map_blocks(lambda block: block.matrix(process.num_states)[:, 0])
             matrix = jnp.where(self.ended[:, None], 0, gather(matrix, self.exit))
-            total = solve_directly(damping * matrix, rewards)
+            total, residual = solve_directly(damping * matrix, rewards), 0 * goal
         else:
             products = 10_000 + 64 * jnp.minimum(self.depth, 1 << 24)
-            total = solve_linear(lambda x: damping * self.apply(x), rewards, goal, products).x
-        return jnp.where(jnp.isfinite(total).all(), total, rewards)
+            total, residual, _ = solve_linear(
+                lambda x: damping * self.apply(x), rewards, goal, products
+            )
+        return jnp.where(jnp.isfinite(total).all(), total, rewards), residual

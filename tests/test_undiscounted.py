@@ -1,0 +1,185 @@
+"""γ = 1: textbook answers, the models that trip other solvers, and the bound as a property."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import optimize, sparse
+
+import jaxdp
+from jaxdp import Status, problems
+from tests import reference
+
+# Compilation dominates, so all small models share one batch, and each solver sees it whole.
+STATES, ACTIONS, RANDOM = 6, 3, 300
+END = STATES - 1
+
+SOLVERS = {
+    "solve": jaxdp.solve,
+    "value": jaxdp.value_iteration,
+    "modified": jaxdp.modified_policy_iteration,
+}
+
+
+def model(*choices):
+    """From each state's list of (reward, {successor: probability}); the rest idle, unmarked."""
+    p, r = np.zeros((STATES, ACTIONS, STATES)), np.full((STATES, ACTIONS), -np.inf)
+    idle = [[(0, {state: 1})] for state in range(len(choices), STATES)]
+    for state, actions in enumerate([*choices, *idle]):
+        for action, (reward, moves) in enumerate(actions):
+            r[state, action] = reward
+            p[state, action, list(moves)] = list(moves.values())
+    return p, r
+
+
+def go(state, reward=0):
+    return reward, {state: 1}
+
+
+def rarely(reward, chance=1e-7):
+    return reward, {0: 1 - chance, END: chance}
+
+
+# The model, and the values of its first states.
+FINITE = {
+    "stay for free or earn 1": (model([go(0), go(END, 1)]), [1]),
+    "stay for free or pay 1": (model([go(END, -1), go(0)]), [0]),
+    "stay for 1 or leave for 5": (model([go(0, -1), go(END, -5)]), [-5]),
+    "stay for next to nothing": (model([go(0, -1e-9), go(END, -5)]), [-5]),
+    "rare goal": (model([rarely(1e-7)]), [1]),
+    "rare goal or idle": (model([go(0), rarely(1e-7), go(END, 0.5)]), [1]),
+    "rare end": (model([rarely(-1)]), [-1e7]),
+    "rare goal, round a loop": (model([go(1)], [rarely(1e-7)]), [1, 1]),
+    "walk to the best exit": (
+        model([go(END, 1), go(0), go(1)], [go(0), go(2)], [go(1), go(END, 3)]),
+        [3, 3, 3],
+    ),
+    "no way back": (
+        model([go(1), go(END, 5)], [go(0), go(2)], [go(3)], [go(2), go(END, 1)]),
+        [5, 5, 1, 1],
+    ),
+    "gain now, pay later": (model([go(0), go(1, 1)], [go(END, -2)]), [0, -2]),
+    "a losing loop with a prize": (model([go(1, 2), go(END)], [go(0, -3), go(END)]), [2, 0]),
+    "an avoidable penalty": (model([go(END, -1e10), go(1, 1e-3)], [go(END, 1e-3)]), [2e-3]),
+    "nothing to earn": (model(), [0]),
+}
+# The model, and a state whose value is infinite.
+UNBOUNDED = {
+    "pays for ever": (model([go(END)], [go(END, 9), go(1, 1e-3)]), 1, np.inf),
+    "pays on balance": (model([go(1, 3), go(END)], [go(0, -1), go(END)]), 0, np.inf),
+    "pays in a trap": (model([go(1, 3)], [go(0, -1)]), 0, np.inf),
+    "pays beyond a free loop": (model([go(1)], [go(0), go(2, 1)], [go(0)]), 2, np.inf),
+    "only loses": (model([go(END)], [go(1, -1)]), 1, -np.inf),
+    "loses on balance": (model([go(1, 1)], [go(0, -3)]), 1, -np.inf),
+}
+UNDEFINED = {"oscillates": (model([go(1, 1)], [go(0, -1)]),)}
+NAMED = FINITE | UNBOUNDED | UNDEFINED
+NUMBER = {name: RANDOM + place for place, name in enumerate(NAMED)}
+
+
+def total_rewards(p, r, policy):
+    """What policies `[..., S]` earn if their loops never gain: -inf where they may lose for ever."""
+    taken = np.eye(p.shape[-2], dtype=bool)[policy]
+    chain, paid = (p * taken[..., None]).sum(-2), np.where(taken, r, 0).sum(-1)
+    identity = np.eye(p.shape[-1])
+    reaches = np.linalg.matrix_power((chain > 0) + identity, p.shape[-1]) > 0
+    leaks = (reaches & (chain.sum(-1) < 1 - 1e-9)[..., None, :]).any(-1)
+    recurs = (reaches <= reaches.swapaxes(-1, -2)).all(-1) & ~leaks
+    loses = (reaches & ((recurs & (paid != 0)) | np.isinf(paid))[..., None, :]).any(-1)
+    counts = ~recurs & ~loses
+    values = reference.linear_solve(identity - chain * counts[..., None], np.where(counts, paid, 0))
+    return np.where(loses, -np.inf, values)
+
+
+def random_models(rng):
+    """Free loops, costly loops and ties abound; only a step that may end can pay."""
+    shape = (RANDOM, STATES, ACTIONS)
+    p, r = reference.random_tables(1, (RANDOM,), STATES, ACTIONS, rng.integers(1, 3, (*shape, 1)))
+    ends = rng.random(shape) < 0.15
+    p *= np.where(ends, rng.choice([0, 0.5, 0.999], shape), 1)[..., None]
+    r = np.where(ends, r, -abs(r) * (rng.random(shape) < rng.random((RANDOM, 1, 1))))
+    r = np.where(rng.random((RANDOM, 1, 1)) < 0.5, np.round(2 * r), r)
+    r *= 10.0 ** rng.integers(-9, 10, (RANDOM, 1, 1))
+    r[..., 1:][rng.random((RANDOM, STATES, ACTIONS - 1)) < 0.2] = -np.inf
+    return p, r
+
+
+@functools.cache
+def batch():
+    rng = np.random.default_rng(0)
+    p, r = random_models(rng)
+    every = np.array(list(itertools.product(range(ACTIONS), repeat=STATES)))
+    exact = reference.effective(p, r, episodic=True)
+    best = total_rewards(p[:, None], r[:, None], every).astype(float).sum(-1).argmax(1)
+    optimum = total_rewards(*exact, every[best])
+    for (one, pays), *_ in NAMED.values():
+        p, r = np.concatenate([p, one[None]]), np.concatenate([r, pays[None]])
+    return jaxdp.DenseMDP(p, r, 1.0, episodic=True), p, r, optimum
+
+
+def solved(name, start=0.0, limit=10**6, tol=None):
+    mdp = batch()[0]
+    start = np.broadcast_to(start, (*mdp.batch_shape, STATES))
+    return SOLVERS[name](mdp, initial_values=start, max_iterations=limit, tol=tol, throw=False)
+
+
+def assert_sound(solution, members=slice(RANDOM)):
+    _, p, r, optimum = batch()
+    bound, values = solution.error_bound[members], solution.values[members]
+    finite = np.isfinite(optimum).all(-1)
+    assert np.isinf(bound[~finite]).all()
+    earned = total_rewards(
+        *reference.effective(p[members], r[members], episodic=True), solution.policy[members]
+    )
+    optimum, slack = optimum[finite], 1e-15 * abs(optimum[finite]).max(-1)
+    assert (abs(values[finite] - optimum).max(-1) <= bound[finite] + slack).all()
+    assert ((optimum - earned[finite]).max(-1) <= 2 * bound[finite] + slack).all()
+
+
+@pytest.mark.parametrize("name", SOLVERS)
+def test_bound_holds_at_every_stage(name):
+    optimum = batch()[3]
+    finite = np.isfinite(optimum).all(-1)
+    assert RANDOM / 2 < finite.sum() < RANDOM
+    noise = np.random.default_rng(2).normal(size=(RANDOM + len(NAMED), STATES))
+    for start in (0.0, 10 * noise):
+        for limit in (1, 2, 5, 30):
+            assert_sound(solved(name, start, limit))
+        solution = solved(name, start)
+        assert_sound(solution)
+        expected = np.where(finite, Status.CONVERGED, Status.UNBOUNDED)
+        np.testing.assert_array_equal(solution.status[:RANDOM], expected)
+        infinite = np.isinf(solution.values[:RANDOM])
+        np.testing.assert_array_equal(solution.values[:RANDOM][infinite], optimum[infinite])
+    impossible = solved(name, tol=1e-300)
+    assert_sound(impossible)
+    assert impossible.iterations.max() < 2000
+
+
+@pytest.mark.parametrize("start", [0.0, 10.0])
+@pytest.mark.parametrize("name", SOLVERS)
+def test_models_that_trip_other_solvers(name, start):
+    solution = solved(name, start)
+    for case, ((p, r), expected) in FINITE.items():
+        member = NUMBER[case]
+        assert solution.converged[member], case
+        earned = total_rewards(*reference.effective(p, r, episodic=True), solution.policy[member])
+        for values in (solution.values[member], earned.astype(float)):
+            np.testing.assert_allclose(values[: len(expected)], expected, 1e-6, 1e-6, err_msg=case)
+    for case, (_, state, value) in UNBOUNDED.items():
+        assert solution.status[NUMBER[case]] == Status.UNBOUNDED, case
+        assert solution.values[NUMBER[case], state] == value, case
+        assert solution.values[NUMBER[case], END] == 0, case
+    assert solution.status[NUMBER["oscillates"]] == Status.STALLED
+    assert solution.error_bound[NUMBER["oscillates"]] == np.inf
+    assert solution.iterations.max() < 2000
+
+
+@pytest.mark.parametrize("name", SOLVERS)
+def test_optimal_initial_values_end_at_once(name):
+    first = solved("solve")
+    again = solved(name, np.nan_to_num(first.values, posinf=0, neginf=0))
+    assert (again.iterations[first.converged] == 1).all()
