@@ -1,3 +1,4 @@
+import pickle
 import types
 import warnings
 
@@ -184,3 +185,9 @@ def test_a_forbidden_action_gains_nothing(leaky):
         env.step(2)
     with pytest.raises(ValueError, match="not a batch"):
         jaxdp.to_gymnasium(leaky.replace(discount=[0.5, 0.6]))
+
+
+def test_a_pickled_environment_continues_in_full_precision(leaky):
+    env = jaxdp.to_gymnasium(leaky.replace(rewards=np.full((2, 2), 0.1)), start=1)
+    env.reset(seed=0)
+    assert pickle.loads(pickle.dumps(env)).step(1)[:3] == (1, 0.1, False)

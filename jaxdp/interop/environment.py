@@ -28,8 +28,6 @@ class ModelEnv(gymnasium.Env):
         self.observation_space = gymnasium.spaces.Discrete(mdp.num_states)
         self.action_space = gymnasium.spaces.Discrete(mdp.num_actions)
         self.spec = EnvSpec("jaxdp/Model-v0", entry_point=functools.partial(ModelEnv, mdp, start))
-        with precision_of(mdp.dtype):
-            self._sampler = jax.jit(Sampler.of)(mdp)
         terminal = self._sampler.process.terminal
         self._terminal = np.zeros(mdp.num_states, bool) if terminal is None else np.array(terminal)
         if start is not None:
@@ -40,6 +38,15 @@ class ModelEnv(gymnasium.Env):
             raise ValueError("start must be one state or one distribution over the states")
         self._starts = np.cumsum(weights)
         self._state: int | None = None
+
+    @functools.cached_property
+    def _sampler(self) -> Sampler:
+        with precision_of(self.mdp.dtype):
+            return jax.jit(Sampler.of)(self.mdp)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Unpickling would narrow the sampler's float64 arrays while JAX's x64 flag is off.
+        return {name: field for name, field in vars(self).items() if name != "_sampler"}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
