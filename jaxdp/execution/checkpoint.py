@@ -1,5 +1,6 @@
 """The file from which a killed run resumes."""
 
+import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +22,8 @@ class Checkpoint:
     """
 
     def __init__(self, path: archive.PathLike, kind: str, fingerprint: str) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise ValueError(f"checkpoint must be the path of a file, not {path!r}")
         self._path, self._kind, self._fingerprint = path, kind, fingerprint
         self._next = time.monotonic() + _LEAST_SECONDS
         if not (directory := Path(path).resolve().parent).is_dir():

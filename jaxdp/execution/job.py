@@ -56,7 +56,9 @@ class Job:
         # A batch's is a table on the host, and a single model's stays on its device.
         self._solution: Any = None
         self._lock = threading.Lock()
-        self._stopped = False
+        # Whatever the time limit, a call takes one step: it needs a result, and a resumed run
+        # must get on.
+        self._advanced = self._stopped = False
 
     def run(self, options: Options, deadline: Deadline, state: Any = None) -> Solution:
         """``state`` is a single model's, if it has had a slice already."""
@@ -113,7 +115,7 @@ class Job:
             count = len(group.members)
             sweeps = pace.sweeps(schedule.cost(count), deadline.remaining)
             sweeps = schedule.agreed(min(sweeps, schedule.longest_slice(count, group.spent)))
-            if not sweeps and self._solution is not None:
+            if not sweeps and self._advanced:
                 return
             sweeps, started = max(sweeps, _ONE_STEP), time.perf_counter()
             state, solution = self._slice(group, sweeps)
@@ -131,6 +133,7 @@ class Job:
                 else:
                     self._regroup(later, status)
                 self._unfinished.remove(group)
+                self._advanced = True
             attend()
 
     def _regroup(self, group: Group, status: np.ndarray) -> None:

@@ -55,7 +55,7 @@ def stays_on_cpu(batch: Batch) -> bool:
 class Placement:
     """A schedule for each of this process's parts of a batch.
 
-    ``members`` is the results' sharding over the batch axes, and ``states`` that over states.
+    ``members`` is the results' device or sharding over the batch, and ``states`` that over states.
     """
 
     shape: tuple[int, ...]
@@ -81,8 +81,7 @@ class Placement:
         if devices is not None and len(devices) > 1:
             return _spread(batch, devices)
         (device,) = _local(devices or [default_device()])
-        sharding = jax.sharding.SingleDeviceSharding(device)
-        return cls(batch.shape, [schedule_for(batch, device, numbers)], sharding)
+        return cls(batch.shape, [schedule_for(batch, device, numbers)], device)
 
     def gathered(self, table: Any) -> Any:
         """Results that have a row for each member, with the batch's axes and sharding."""
@@ -91,6 +90,8 @@ class Placement:
             rows = rows.reshape(self.shape + rows.shape[1:])
             if self.members is None:
                 return self._from_all_processes(rows)
+            if isinstance(self.members, jax.Device):
+                return jax.device_put(rows, self.members)
             return jax.make_array_from_callback(rows.shape, self.members, rows.__getitem__)
 
         return jax.tree.map(place, table)

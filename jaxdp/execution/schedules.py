@@ -21,7 +21,7 @@ _SWEEP_OVERHEAD = 1 << 10
 # About ten milliseconds of solving: enough to hide a dispatch, and little to wait for at the end.
 _CHUNK_ENTRIES = 1 << 21
 # A member this large hides the dispatch of a call of its own.
-_LARGE_ENTRIES = 1 << 18
+LARGE_ENTRIES = 1 << 18
 # Below this many entries a sweep, an accelerator spends its time launching kernels.
 LAUNCH_ENTRIES = 1 << 24
 # Up to this size, a copy of the chain for each member costs less than reading all shared rows.
@@ -46,7 +46,7 @@ def free_memory(device: Any) -> int:
 
 def sweeps_per_second(entries: int, platform: str) -> float:
     """A cautious guess. An accelerator is fast, but slow to start on anything."""
-    return 1e9 / (entries + _SWEEP_OVERHEAD) if platform == "cpu" else 1 / (entries / 5e10 + 2e-5)
+    return 2e9 / (entries + _SWEEP_OVERHEAD) if platform == "cpu" else 1 / (entries / 5e10 + 2e-5)
 
 
 def shares_dense_rows(batch: Batch) -> bool:
@@ -265,6 +265,6 @@ def schedule_for(batch: Batch, device: Any, numbers: np.ndarray) -> Schedule:
             return Together(batch, device, numbers, width)
     elif batch.shape:
         few = batch.size < 4 * core_count()
-        if batch.mdp.sweep_entries < (_LARGE_ENTRIES if few else _CHUNK_ENTRIES):
+        if batch.mdp.sweep_entries < (LARGE_ENTRIES if few else _CHUNK_ENTRIES):
             return InTurn(batch, device, numbers)
     return OneByOne(batch, device, numbers)

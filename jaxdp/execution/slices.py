@@ -23,13 +23,16 @@ from jaxdp.solvers.solution import Solution, Status
 _SECONDS = 0.7
 # Each slice prepares its context and forms an answer again, which costs a sweep or two.
 LEAST_SWEEPS = 32.0
+# The loop counts them in float32.
+_MOST_SWEEPS = 2.0**20
 _STEPS_PER_CHECK = 8
+_SMALL_LEAF = 256
 _FINDING = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
-    """A `State` as few arrays, because each costs a call microseconds: scalars are joined."""
+    """A `State` as a few vectors: small arrays are joined, as each costs a call microseconds."""
 
     structure: Any
     leaves: list[jax.ShapeDtypeStruct]
@@ -45,32 +48,31 @@ class Layout:
     def _bundles(self) -> list[list[int]]:
         bundles: dict[Any, list[int]] = {}
         for i, leaf in enumerate(self.leaves):
-            bundles.setdefault(i if leaf.shape else leaf.dtype.name, []).append(i)
+            bundles.setdefault(leaf.dtype.name if leaf.size <= _SMALL_LEAF else i, []).append(i)
         return list(bundles.values())
 
     @functools.cached_property
-    def types(self) -> list[tuple[tuple[int, ...], Any]]:
-        """The shapes and dtypes of the packed arrays."""
-        firsts = [(self.leaves[bundle[0]], len(bundle)) for bundle in self._bundles]
-        return [(leaf.shape or (count,), leaf.dtype) for leaf, count in firsts]
+    def types(self) -> list[tuple[int, Any]]:
+        """The length and dtype of each packed vector."""
+        bundles = [[self.leaves[i] for i in bundle] for bundle in self._bundles]
+        return [(sum(leaf.size for leaf in bundle), bundle[0].dtype) for bundle in bundles]
 
     def blank(self, axes: tuple[int, ...]) -> list[Array]:
         """Packed arrays for members that have no state yet. Untouched, they take no memory."""
         if axes not in self._blanks:
-            self._blanks[axes] = [adopt(empty(axes + shape, dtype)) for shape, dtype in self.types]
+            self._blanks[axes] = [adopt(empty((*axes, size), dtype)) for size, dtype in self.types]
         return self._blanks[axes]
 
     def pack(self, state: State) -> list[Array]:
         leaves = jax.tree.leaves(state)
-        bundles = [[leaves[i] for i in bundle] for bundle in self._bundles]
-        return [bundle[0] if bundle[0].ndim else jnp.stack(bundle) for bundle in bundles]
+        return [jnp.concatenate([leaves[i].ravel() for i in bundle]) for bundle in self._bundles]
 
     def unpack(self, packed: list[Array]) -> State:
-        leaves = {
-            i: array if self.leaves[i].shape else array[place]
-            for bundle, array in zip(self._bundles, packed, strict=True)
-            for place, i in enumerate(bundle)
-        }
+        leaves = {}
+        for bundle, vector in zip(self._bundles, packed, strict=True):
+            parts = lax.split(vector, [self.leaves[i].size for i in bundle])
+            for i, part in zip(bundle, parts, strict=True):
+                leaves[i] = part.reshape(self.leaves[i].shape)
         return self.structure.unflatten(leaves[i] for i in range(len(leaves)))
 
 
@@ -170,7 +172,7 @@ class Pace:
     def sweeps(self, members: int, remaining: float) -> float:
         """The next slice of a group of ``members``, with ``remaining`` seconds to the deadline."""
         rate = self._rate / members
-        usual = max(rate * _SECONDS, LEAST_SWEEPS)
+        usual = min(max(rate * _SECONDS, LEAST_SWEEPS), _MOST_SWEEPS)
         # A function model's entries can cost many times the guess.
         return min(usual, rate * remaining / (1.5 if self._measured else 32))
 

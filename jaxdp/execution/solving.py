@@ -16,6 +16,7 @@ from jaxdp.execution.options import Options
 from jaxdp.execution.placement import Placement, default_device, read_devices, stays_on_cpu
 from jaxdp.execution.programs import alone
 from jaxdp.execution.schedules import (
+    LARGE_ENTRIES,
     LAUNCH_ENTRIES,
     like_accelerator,
     sweeps_per_second,
@@ -55,7 +56,8 @@ def _solve_batch(algorithm: Algorithm, options: Options, batch: Batch) -> Soluti
             )
         return _solve_traced(algorithm, batch)
     state = None
-    if not (asked or batch.shape or like_accelerator("cpu")) and stays_on_cpu(batch):
+    small = not batch.shape and batch.mdp.sweep_entries < LARGE_ENTRIES
+    if small and not asked and stays_on_cpu(batch) and not like_accelerator("cpu"):
         state, solution = _first_slice(algorithm, batch)
         if np.asarray(solution.converged):
             return solution
@@ -65,7 +67,7 @@ def _solve_batch(algorithm: Algorithm, options: Options, batch: Batch) -> Soluti
 
 
 def _first_slice(algorithm: Algorithm, batch: Batch) -> tuple[Any, Solution]:
-    """Most single models end within it, and small ones sooner than a `Job` could be set up."""
+    """Most small models end within it, and sooner than a `Job` could be set up."""
     solve = Solve(algorithm)
     layout = Layout.of(Start(solve), batch, jax.config.jax_enable_x64)
     sweeps = np.float32(-Pace(sweeps_per_second(batch.mdp.sweep_entries, "cpu")).sweeps(1, np.inf))

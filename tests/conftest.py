@@ -1,0 +1,33 @@
+"""Fixtures that several test files share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def python():
+    """A context that runs ``python *arguments`` in the repository, and kills it at the end."""
+
+    @contextlib.contextmanager
+    def start(*arguments, prefix=(), **environment):
+        with subprocess.Popen(
+            [*prefix, sys.executable, *map(str, arguments)],
+            cwd=ROOT,
+            env={**os.environ, **environment},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        ) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+    return start
