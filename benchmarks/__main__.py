@@ -9,23 +9,27 @@ and optionally `plot(rows, folder)`. A row with `"correct": False` fails the run
 """
 
 import argparse
-import importlib
 import sys
 import time
 import traceback
 from pathlib import Path
-from types import ModuleType
 
 from benchmarks import report
 from benchmarks.peers import Peers
 from benchmarks.race import Options
+from benchmarks.report import render, succeeded, suite_module
 
 SUITES = [
     "workloads",
     "limits",
     "scaling",
     "horizons",
+    "gradients",
+    "sweeps",
+    "experience",
     "survey",
+    "functions",
+    "growth",
 ]
 
 
@@ -38,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--only", action="append", metavar="NAME", help="just this row; other saved rows are kept")
     add("--quick", action="store_true", help="small sizes; saves to results/scratch")
     add("--no-peers", action="store_true", help="jaxdp alone; saves to results/scratch")
-    add("--all-settings", action="store_true", help="also the peers' slower methods and settings")
+    add("--all-settings", action="store_true", help="the peers' slower settings, and more sizes")
     add("--peer-python", action="append", default=[], help="another interpreter that has peers")
     add("--list", action="store_true", help="print the names of the rows, and stop")
     add(
@@ -50,22 +54,6 @@ def parse_arguments() -> argparse.Namespace:
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(unknown)}; choose from {', '.join(SUITES)}")
     return arguments
-
-
-def suite_module(suite: str) -> ModuleType:
-    return importlib.import_module(f"benchmarks.{suite}")
-
-
-def succeeded(row: dict) -> bool:
-    return "failed" not in row and row.get("correct", True)
-
-
-def render(suite: str, record: dict, figures: Path) -> dict[str, str]:
-    """Draw a suite's plots and return its tables."""
-    module, rows = suite_module(suite), [row for row in record["rows"] if succeeded(row)]
-    if rows and hasattr(module, "plot"):
-        module.plot(rows, figures)
-    return module.tables(rows) | {f"{suite}-machine": report.provenance(record)}
 
 
 def run(suite: str, jobs: dict, options: Options, path: Path, command: str) -> dict:
@@ -84,7 +72,8 @@ def run(suite: str, jobs: dict, options: Options, path: Path, command: str) -> d
         except Exception as error:
             traceback.print_exc()
             rows[name] = {"name": name, "failed": f"{type(error).__name__}: {error}"}
-        print(f"{suite}: {name} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
+        rows[name]["took"] = time.perf_counter() - start
+        print(f"{suite}: {name} took {rows[name]['took']:.0f} s", file=sys.stderr)
         versions |= options.peers.versions if options.peers else {}
         record["rows"] = [rows[name] for name in order if name in rows]
         report.save(path, record)
@@ -93,11 +82,11 @@ def run(suite: str, jobs: dict, options: Options, path: Path, command: str) -> d
 
 def update_docs() -> None:
     tables = {}
-    for suite in SUITES:
+    for suite in [*SUITES, "gpu"]:
         if record := report.load(report.RESULTS / f"{suite}.json"):
             tables |= render(suite, record, report.DOCS / "figures")
     if missing := report.fill_in(report.DOCS / "benchmarks.md", tables):
-        sys.exit(f"no results for {', '.join(missing)}; there are tables {', '.join(tables)}")
+        print(f"no results for {', '.join(missing)}; those parts of the page are unchanged")
 
 
 def main() -> None:

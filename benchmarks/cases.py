@@ -39,6 +39,7 @@ class Case:
     probabilities: Any = None
     matrix: Any = None
     inventory: dict | None = None
+    inventory_dtype: Any = np.float64
     terminal: Any = None
     criterion: Literal["discounted", "finite", "average", "total"] = "discounted"
     horizon: int | None = None
@@ -65,7 +66,11 @@ class Case:
         import jaxdp.problems
 
         if self.inventory is not None:
-            return jaxdp.problems.perishable_inventory(**self.inventory, discount=self.discount)
+            mdp = jaxdp.problems.perishable_inventory(**self.inventory, discount=self.discount)
+            if self.inventory_dtype == mdp.dtype:
+                return mdp
+            params = {key: np.asarray(x, self.inventory_dtype) for key, x in mdp.params.items()}
+            return mdp.replace(params=params)
         if self.matrix is not None:
             return jaxdp.SparseMDP.from_scipy(self.matrix, self.rewards, self.discount)
         if self.transitions is not None:
@@ -97,6 +102,12 @@ class Case:
     def shares_dynamics(self) -> bool:
         return self.batched.keys() <= {"rewards", "discount"}
 
+    @property
+    def probe(self) -> tuple[np.ndarray, np.ndarray]:
+        """Fixed values `[S]` and a fixed policy `[S]`, for the functions that take them."""
+        states, actions = self.rewards.shape[-2:]
+        return np.linspace(0, 1, states, dtype=self.rewards.dtype), np.arange(states) % actions
+
     def member(self, index: int | slice) -> Self:
         return replace(self, **{name: array[index] for name, array in self.batched.items()})
 
@@ -104,13 +115,15 @@ class Case:
         """The same case with its tables in another floating-point type."""
         names = ["transitions", "probabilities", "rewards", "matrix"]
         tables = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        return replace(self, **{name: x.astype(dtype, copy=False) for name, x in tables.items()})
+        tables = {name: table.astype(dtype, copy=False) for name, table in tables.items()}
+        return replace(self, **tables, inventory_dtype=dtype)
 
     def tabulated(self) -> Self:
         """The same case with stored dynamics."""
         if self.inventory is None:
             return self
-        return replace(self, inventory=None, **inventory_table(**self.inventory))
+        table = replace(self, inventory=None, **inventory_table(**self.inventory))
+        return table.astype(self.inventory_dtype)
 
     def csr(self, merge: bool = True) -> scipy.sparse.csr_array:
         """Stored dynamics, in row `s·A + a`; a batch's blocks are stacked.

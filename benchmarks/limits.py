@@ -1,6 +1,5 @@
 """jaxdp against the machine: memory bandwidth, a hand-written loop, memory use and latency."""
 
-import gc
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -35,7 +34,7 @@ def dense_sweep(options: Options) -> dict:
     with jax.enable_x64(True):
         result, seconds = sweep_time(case.model(), jnp.asarray(values), options.seconds)
     expected = (case.rewards + case.discount * (case.transitions @ values)).max(-1)
-    speed, bandwidth = case.nbytes / seconds, memory_bandwidth(jax.devices()[0])
+    speed, bandwidth = case.nbytes / seconds, memory_bandwidth(jax.devices()[0], options.quick)
     return {
         "what": "dense sweep (dense-large), as a share of memory bandwidth",
         "result": f"{speed / bandwidth:.0%}: {size(speed)}/s of {size(bandwidth)}/s",
@@ -104,7 +103,6 @@ def solve_memory(name: str, quick: bool) -> dict:
     case = workloads.WORKLOADS[name].make(quick)
     mdp, model_bytes, tol = jax.block_until_ready(case.model()), case.nbytes, case.tol
     del case
-    gc.collect()
     reset_peak()
     solution, _ = timed(lambda: jaxdp.solve(mdp, tol=tol))
     used = peak_bytes() - runtime

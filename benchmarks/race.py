@@ -10,7 +10,7 @@ import numpy as np
 import jaxdp
 from benchmarks.cases import Case
 from benchmarks.peers import Peers, Setting
-from benchmarks.reference import judge, reference
+from benchmarks.reference import ACCURACY, judge, reference
 from benchmarks.report import duration, ratio, table
 from benchmarks.timing import best_time, timed
 
@@ -37,13 +37,18 @@ def solve_case(case: Case, mdp: Any) -> Any:
     return solver(mdp, tol=case.tol)
 
 
-def check(case: Case, solution: Any) -> tuple[np.ndarray, dict]:
-    """The right answer to a case, and the verdict on jaxdp's solution."""
-    values = np.asarray(solution.values)
-    truth = reference(case, start=values)
+def check(case: Case, solution: Any, truth: np.ndarray | None = None) -> tuple[np.ndarray, dict]:
+    """The right answer to a case, and the verdict on jaxdp's solution and on its error bound."""
+    answer = np.asarray(solution.values)
+    truth = reference(case, start=answer) if truth is None else truth
     if case.criterion == "finite":
-        return truth, judge(case, values[..., 0, :], truth)
-    return truth, judge(case, solution.gain if case.criterion == "average" else values, truth)
+        answer = answer[..., 0, :]
+    elif case.criterion == "average":
+        answer = solution.gain
+    verdict = judge(case, answer, truth)
+    bound = float(np.max(solution.error_bound))
+    verdict["correct"] &= verdict["error"] <= bound + ACCURACY * case.tol
+    return truth, verdict | {"error_bound": bound}
 
 
 def time_peers(

@@ -93,6 +93,6 @@ def reference(case: Case, start: np.ndarray) -> np.ndarray:
 
 def judge(case: Case, answer: np.ndarray, truth: np.ndarray) -> dict:
     """The error of an answer for the leading members, and whether it is within tolerance."""
-    answer = np.reshape(answer, (-1, truth.shape[-1]))
+    answer = np.reshape(answer, (-1, *truth.shape[1:]))
     error = float(abs(answer - truth[: len(answer)]).max())
     return {"error": error, "correct": error <= (1 + ACCURACY) * case.tol}

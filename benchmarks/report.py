@@ -1,16 +1,22 @@
 """Saved results, and the Markdown tables made from them."""
 
+import contextlib
 import datetime
 import importlib.metadata
+import importlib.util
 import json
 import math
 import os
 import platform
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import jax
+
+from jaxdp.models.arrays import core_count
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"
@@ -30,13 +36,21 @@ def machine() -> dict:
     return {
         "date": datetime.date.today().isoformat(),
         "processor": name.group(1) if name else platform.machine(),
-        "cores": os.cpu_count(),
+        "cores": core_count(),
         "memory": host_memory(),
         "device": jax.devices()[0].device_kind,
         "system": platform.system(),
         "versions": {"Python": platform.python_version()}
         | {package: installed[package] for package in packages if package in installed},
     }
+
+
+def suite_module(suite: str) -> ModuleType:
+    return importlib.import_module(f"benchmarks.{suite}")
+
+
+def succeeded(row: dict) -> bool:
+    return "failed" not in row and row.get("correct", True)
 
 
 def load(path: Path) -> dict | None:
@@ -47,7 +61,9 @@ def save(path: Path, record: dict) -> None:
     """Replace the file in one step, so that an interrupted run keeps what it had."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+    partial.write_text(
+        json.dumps(record, indent=1, default=lambda x: x.tolist()) + "\n", encoding="utf-8"
+    )
     partial.replace(path)
 
 
@@ -89,6 +105,27 @@ def size(num_bytes: float) -> str:
     return (
         f"{figures(num_bytes / 1e9)} GB" if num_bytes >= 1e9 else f"{figures(num_bytes / 1e6)} MB"
     )
+
+
+@contextlib.contextmanager
+def figure_file(path: Path, inches: tuple[float, float]) -> Iterator[Any]:
+    """A matplotlib figure, saved at the end."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=inches, layout="constrained")
+    yield figure
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
+
+
+def render(suite: str, record: dict, figures: Path) -> dict[str, str]:
+    """Draw a suite's plots, if matplotlib is installed, and return its tables."""
+    module, rows = suite_module(suite), [row for row in record["rows"] if succeeded(row)]
+    if rows and hasattr(module, "plot") and importlib.util.find_spec("matplotlib"):
+        module.plot(rows, figures)
+    failed = ", ".join(row["name"] for row in record["rows"] if not succeeded(row))
+    note = provenance(record) + (f" Failed, and left out: {failed}." if failed else "")
+    return module.tables(rows) | {f"{suite}-machine": note}
 
 
 def fill_in(page: Path, tables: dict[str, str]) -> list[str]:

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.products import time_baseline
 from benchmarks.race import Options
-from benchmarks.report import duration, figures, size, table
+from benchmarks.report import duration, figure_file, figures, size, table
 from benchmarks.throughput import Hashed, device_memory, memory_bandwidth, sweep_time
 
 FITTED_POINTS = 4  # the largest ones: small models measure the cost of a call, and the caches
@@ -54,47 +55,51 @@ SERIES = {
 }
 
 
-def measure_point(spec: Hashed, device: jax.Device, seconds: float = 0.2) -> dict:
-    """Time one sweep of a model on a device, and check a few of its states against NumPy."""
-    host_values = np.random.default_rng(0).random(spec.states).astype(spec.dtype)
+def measure_point(spec: Hashed, seconds: float, baseline: bool) -> dict:
+    """Time one sweep of a model, and check a few of its states against NumPy."""
+    host_values = np.random.default_rng(0).random(spec.states, spec.dtype)
     shape = (spec.members, spec.states) if spec.members else (spec.states,)
-    with jax.default_device(device), jax.enable_x64(spec.dtype == np.float64):
+    agrees = partial(np.allclose, spec.backup(host_values, 0, 8), rtol=1e-4)
+    with jax.enable_x64(spec.dtype == np.float64):
         values = jnp.asarray(np.broadcast_to(host_values, shape))
-        result, sweep = sweep_time(spec.model(), values, seconds)
-    correct = np.allclose(result.ravel()[:8], spec.backup(host_values, 0, 8), rtol=1e-4)
-    return {"seconds": sweep, "entries": spec.entries, "bytes": spec.nbytes, "correct": correct}
+        # Under `jit`, a table that fills an accelerator is built there and never visits the host.
+        build = spec.model if jax.default_backend() == "cpu" else jax.jit(spec.model)
+        result, sweep = sweep_time(build(), values, seconds)
+        other = time_baseline(spec, values, seconds) if baseline else None
+    point = {"seconds": sweep, "entries": spec.entries, "bytes": spec.nbytes}
+    if other:
+        point["baseline"] = other | {"correct": "answer" in other and agrees(other.pop("answer"))}
+    return point | {"correct": agrees(result.ravel()[:8])}
 
 
 def measure_series(
-    series: Series,
-    device: jax.Device | None = None,
-    dtype: Any = np.float64,
-    budget: float = 40.0,
-    max_bytes: float | None = None,
+    series: Series, budget: float, quick: bool, memory_share: float = 0.2, baseline: bool = False
 ) -> dict:
-    """Measure ever larger models, while the next should fit in `budget` seconds and `max_bytes`.
-
-    By default a table may take a quarter of the device's memory, which leaves room to build it.
-    """
-    device = device or jax.devices()[0]
-    max_bytes = max_bytes or device_memory(device) / 4
-    bandwidth = memory_bandwidth(device)
-    points, deadline, last_cost = [], time.perf_counter() + budget, 0.0
+    """Measure ever larger models, while the next should fit in `budget` seconds and in memory."""
+    deadline, device = time.perf_counter() + budget, jax.devices()[0]
+    max_bytes = 2e7 if quick else memory_share * device_memory(device)
+    row = {"bandwidth": memory_bandwidth(device, quick)}
+    points, costs = [], []
     for value in series.sizes:
-        spec = replace(series.base, dtype=dtype, **{series.varied: value})
-        start = time.perf_counter()
-        # A point costs about as much as the last, plus three sweeps at the new size.
-        sweep = points[-1]["seconds"] * spec.entries / points[-1]["entries"] if points else 0.0
-        if points and (spec.nbytes > max_bytes or start + last_cost + 3 * sweep > deadline):
+        spec, start = replace(series.base, **{series.varied: value}), time.perf_counter()
+        if points:
+            # The cheapest point shows what compiling costs. The rest grows with the entries.
+            growing = max(costs[-1] - min(costs), 3 * points[-1]["seconds"])
+            cost = min(costs) + growing * spec.entries / points[-1]["entries"]
+            if spec.nbytes > max_bytes or start + cost > deadline:
+                break
+        try:
+            points.append({"size": value} | measure_point(spec, min(0.2, budget / 100), baseline))
+        except jax.errors.JaxRuntimeError as error:
+            if not points or "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            row["out_of_memory_at"] = value
             break
-        points.append({"size": value} | measure_point(spec, device, min(0.2, budget / 100)))
-        last_cost = time.perf_counter() - start
-    return {
+        costs.append(time.perf_counter() - start)
+    return row | {
         "label": series.label,
         "varied": series.varied,
-        "dtype": np.dtype(dtype).name,
         "expected_exponent": series.exponent,
-        "bandwidth": bandwidth,
         "points": points,
         "correct": all(point["correct"] for point in points),
     }
@@ -109,14 +114,23 @@ def fitted_exponent(points: list[dict]) -> float:
 
 
 def jobs(options: Options) -> dict[str, Callable[[], dict]]:
-    limits = {"budget": 3.0, "max_bytes": 2e7} if options.quick else {}
-    return {name: partial(measure_series, series, **limits) for name, series in SERIES.items()}
+    budget = 3.0 if options.quick else 25.0
+    return {
+        name: partial(measure_series, series, budget, options.quick)
+        for name, series in SERIES.items()
+    }
+
+
+def bandwidth_share(row: dict) -> str:
+    """How near the largest model's sweep comes to the speed of memory."""
+    largest = row["points"][-1]
+    share = largest["bytes"] / largest["seconds"] / row["bandwidth"]
+    return f"{share:.0%} of {size(row['bandwidth'])}/s" if share else "–"
 
 
 def tables(rows: list[dict]) -> dict[str, str]:
     def cells(row: dict) -> list[str]:
         points, largest = row["points"], row["points"][-1]
-        share = largest["bytes"] / largest["seconds"] / row["bandwidth"]
         return [
             row["label"],
             f"{points[0]['size']:,} to {largest['size']:,} {row['varied']}",
@@ -125,34 +139,28 @@ def tables(rows: list[dict]) -> dict[str, str]:
             size(largest["bytes"]) if largest["bytes"] else "none",
             duration(largest["seconds"]),
             figures(1e9 * largest["seconds"] / largest["entries"]),
-            f"{share:.0%} of {size(row['bandwidth'])}/s" if largest["bytes"] else "–",
+            bandwidth_share(row),
         ]
 
     header = ["model", "range", "fitted exponent", "in theory", "largest table", "its sweep"]
-    return {"scaling": table([*header, "ns an entry", "memory bandwidth"], map(cells, rows))}
+    return {
+        "scaling": table([*header, "ns an entry", "memory bandwidth"], map(cells, rows)),
+        "scaling-plot": "![The time of a sweep against size](figures/scaling.png)",
+    }
 
 
-def plot(rows: list[dict], folder: Path, file_name: str = "scaling.png") -> None:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        return print("matplotlib is not installed, so there is no plot")
+def draw(panel: Any, points: list[dict], style: str = "o-", **options: Any) -> None:
+    panel.loglog(*np.array([[p["size"], p["seconds"]] for p in points]).T, style, **options)
+    panel.grid(True, alpha=0.3)
+    panel.legend(fontsize="small")
 
-    figure = Figure(figsize=(12, 4), layout="constrained")
+
+def plot(rows: list[dict], folder: Path) -> None:
     labels = {"states": "states n", "actions": "actions m", "members": "members of the batch"}
-    panels = dict(zip(labels, figure.subplots(1, 3), strict=True))
-    for row in rows:
-        points = row["points"]
-        panels[row["varied"]].loglog(
-            [point["size"] for point in points],
-            [point["seconds"] for point in points],
-            "o-",
-            label=f"{row['label']}: slope {fitted_exponent(points):.2f}",
-        )
-    for varied, panel in panels.items():
-        panel.set(xlabel=labels[varied], ylabel="seconds a sweep")
-        panel.grid(alpha=0.3)
-        if panel.lines:
-            panel.legend(fontsize="small")
-    folder.mkdir(parents=True, exist_ok=True)
-    figure.savefig(folder / file_name, dpi=110)
+    with figure_file(folder / "scaling.png", (12, 4)) as figure:
+        panels = dict(zip(labels, figure.subplots(1, 3), strict=True))
+        for varied, panel in panels.items():
+            panel.set(xlabel=labels[varied], ylabel="seconds a sweep")
+        for row in rows:
+            label = f"{row['label']}: slope {fitted_exponent(row['points']):.2f}"
+            draw(panels[row["varied"]], row["points"], label=label)

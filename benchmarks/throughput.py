@@ -22,8 +22,9 @@ def device_memory(device: jax.Device) -> int:
 
 
 @cache
-def memory_bandwidth(device: jax.Device, num_bytes: int = 2**30) -> float:
-    """Bytes a second: the best of several ways to read an array far larger than any cache."""
+def memory_bandwidth(device: jax.Device, quick: bool = False) -> float:
+    """Bytes a second: the best of several ways to read or copy an array larger than any cache."""
+    num_bytes = 2**24 if quick else 2**30 if device.platform == "cpu" else 2**32
     with jax.default_device(device):
         matrix = jnp.ones((num_bytes // 4 // 4096, 4096), jnp.float32)
     row = matrix[0]
@@ -31,7 +32,9 @@ def memory_bandwidth(device: jax.Device, num_bytes: int = 2**30) -> float:
     if device.platform == "cpu":
         host = np.ones(matrix.shape, np.float32)
         readers += [partial(np.vdot, host, host), partial(np.dot, host, host[0])]
-    return matrix.nbytes / min(best_time(read, 0.3, at_least=3) for read in readers)
+    time = partial(best_time, seconds=0 if quick else 0.3, at_least=3)
+    copying = time(partial(jax.jit(jnp.negative), matrix)) / 2  # it also writes each byte
+    return matrix.nbytes / min(copying, *map(time, readers))
 
 
 def scramble(number: Any) -> Any:
@@ -41,29 +44,16 @@ def scramble(number: Any) -> Any:
     return number ^ (number >> 16)
 
 
-def hashed_rows(xp: Any, pair: Any, states: int, outcomes: int | None, dtype: Any) -> tuple:
-    """Pseudo-random successors, probabilities and reward for the pairs numbered `s·A + a`.
-
-    `xp` is NumPy or `jax.numpy`. `outcomes=None` gives full rows.
-    """
-    seed = scramble(xp.asarray(pair).astype(np.uint32) + np.uint32(1))
-    outcome = xp.arange(outcomes or states, dtype=np.uint32)
-    bits = seed[..., None] + outcome * np.uint32(0x9E3779B1)
-    successors = scramble(bits) % np.uint32(states) if outcomes else outcome
-    weights = ((bits >> 24) + 1).astype(np.int32).astype(dtype)
-    reward = (seed >> 8).astype(np.int32).astype(dtype) / 2**24
-    return successors.astype(np.int32), weights / weights.sum(-1, keepdims=True), reward
-
-
 @dataclass(frozen=True)
 class Hashed:
-    """A model made by `hashed_rows`, which NumPy can check a part of without storing the rest."""
+    """A pseudo-random model, which NumPy can check a part of without storing the rest."""
 
     form: str  # "dense", "sparse" or "function"
     states: int
     actions: int = 4
-    outcomes: int | None = None
+    outcomes: int | None = None  # None gives full rows
     members: int | None = None
+    reach: int | None = None  # successors lie among this many next states, and not anywhere
     dtype: Any = np.float64
 
     @property
@@ -80,24 +70,38 @@ class Hashed:
         return self.entries * (itemsize + 4 * (self.form == "sparse")) + rewards * itemsize
 
     def rows(self, xp: Any, pair: Any) -> tuple:
-        return hashed_rows(xp, pair, self.states, self.outcomes, self.dtype)
+        """Successors, probabilities and reward of the pairs `s·A + a`, in NumPy or `jax.numpy`."""
+        pair = xp.asarray(pair).astype(np.uint32)
+        seed = scramble(pair + np.uint32(1))
+        outcome = xp.arange(self.outcomes or self.states, dtype=np.uint32)
+        bits = seed[..., None] + outcome * np.uint32(0x9E3779B1)
+        successors = scramble(bits) if self.outcomes else outcome
+        if self.reach:
+            successors = pair[..., None] // self.actions + successors % np.uint32(self.reach)
+        if self.outcomes:
+            successors %= np.uint32(self.states)
+        weights = ((bits >> 24) + 1).astype(np.int32).astype(self.dtype)
+        reward = (seed >> 8).astype(np.int32).astype(self.dtype) / 2**24
+        return successors.astype(np.int32), weights / weights.sum(-1, keepdims=True), reward
+
+    def tables(self, xp: Any) -> tuple:
+        """All of the rows, with the axes `[..., S, A]`."""
+        shape = (self.members,) * bool(self.members) + (self.states, self.actions)
+        return self.rows(xp, xp.arange(math.prod(shape), dtype=np.int32).reshape(shape))
 
     def model(self) -> Any:
         """Build it on the default device. float64 needs `jax.enable_x64`."""
-        discount = np.dtype(self.dtype).type(DISCOUNT)
         if self.form == "function":
 
-            def step(state: jax.Array, action: jax.Array, params: None) -> tuple:
+            def step(state: jax.Array, action: jax.Array, params: Any) -> tuple:
                 return self.rows(jnp, state * self.actions + action)
 
-            return jaxdp.FunctionMDP(step, self.states, self.actions, discount)
-        shape = (self.members,) * bool(self.members) + (self.states, self.actions)
-        *table, rewards = jax.jit(
-            lambda: self.rows(jnp, jnp.arange(math.prod(shape), dtype=np.int32).reshape(shape))
-        )()
+            # A function model takes its precision from its parameters.
+            return jaxdp.FunctionMDP(step, self.states, self.actions, DISCOUNT, self.dtype(0))
+        tables = jax.jit(partial(self.tables, jnp))()
         if self.form == "dense":
-            return jaxdp.DenseMDP(table[1], rewards, discount)
-        return jaxdp.SparseMDP(*table, rewards, discount)
+            return jaxdp.DenseMDP(*tables[1:], DISCOUNT)
+        return jaxdp.SparseMDP(*tables, DISCOUNT)
 
     def backup(self, values: np.ndarray, start: int, stop: int) -> np.ndarray:
         """The first member's backup for a range of states, in NumPy."""

@@ -1,5 +1,6 @@
 """Measuring time and memory."""
 
+import ctypes
 import gc
 import multiprocessing
 import re
@@ -49,4 +50,7 @@ def peak_bytes() -> int:
 
 
 def reset_peak() -> None:
+    """Start a new peak. Freed memory goes back first, or its reuse would not count (glibc only)."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")

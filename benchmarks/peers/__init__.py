@@ -12,6 +12,7 @@ from benchmarks.peers.solvers import PEERS
 ROOT = Path(__file__).resolve().parents[2]
 # The checkout comes last on the path, so that the other package called jaxdp can be imported.
 START = "import sys; sys.path.append({!r}); from benchmarks.peers.worker import serve; serve({})"
+STDERR = 2
 PATIENCE = 120  # seconds, for anything but a solve
 
 
@@ -37,19 +38,24 @@ class PeerError(Exception):
 
 
 class Process:
-    """A worker, started when first needed and again after it has been stopped."""
+    """A worker, started when first needed and again after it has been stopped.
 
-    def __init__(self, python: str) -> None:
-        self.python = python
+    `setup` is Python code that it runs before it imports anything.
+    """
+
+    def __init__(self, python: str, setup: str = "") -> None:
+        self.python, self.setup = python, setup
         self.process: subprocess.Popen | None = None
+        self.versions: dict[str, str | None] = {}
 
     def start(self) -> None:
         self.connection, theirs = multiprocessing.Pipe()
-        command = [self.python, "-P", "-c", START.format(str(ROOT), theirs.fileno())]
-        self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdout=sys.stderr)
+        code = f"{self.setup}\n{START.format(str(ROOT), theirs.fileno())}"
+        command = [self.python, "-P", "-c", code]
+        self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdout=STDERR)
         theirs.close()
         self.case: Case | None = None
-        self.versions: dict[str, str | None] = {}
+        self.versions.clear()
 
     def stop(self) -> None:
         if self.process is not None:
@@ -59,24 +65,26 @@ class Process:
             self.process = None
 
     def version(self, peer: str) -> str | None:
-        if self.process is None:
-            self.start()
-        if peer not in self.versions:
+        if self.process is None or peer not in self.versions:
             self.versions[peer] = self.call("version", peer)
         return self.versions[peer]
 
-    def call(self, method: str, *arguments: Any, cap: float = PATIENCE) -> Any:
+    def call(
+        self, method: str, *arguments: Any, cap: float = PATIENCE, patience: float = PATIENCE
+    ) -> Any:
         """Run a method of the worker. Raises `TimeoutError` if one solve outlasts `cap`."""
-        self.connection.send((method, arguments))
-        status, wait = "building", PATIENCE
+        if self.process is None:
+            self.start()
+        status, wait = "building", patience
         try:
+            self.connection.send((method, arguments))
             while status in ("building", "solving"):
                 if not self.connection.poll(wait):
                     self.stop()
                     raise TimeoutError if status == "solving" else PeerError("no answer in time")
                 status, result = self.connection.recv()
-                wait = cap if status == "solving" else PATIENCE
-        except EOFError:
+                wait = cap if status == "solving" else patience
+        except (EOFError, ConnectionError):
             self.stop()
             raise PeerError("its process died") from None
         if status == "failed":
@@ -98,14 +106,14 @@ class Peers:
         they have taken `seconds`.
         """
         result = {"peer": str(setting)}
-        process = next((p for p in self.processes if p.version(setting.peer)), None)
-        if process is None:
-            return result | {"failed": "not installed"}
         package = PEERS[setting.peer].package
-        label = "jaxdp (PyPI)" if package == "jaxdp" else package
-        self.versions[label] = process.version(setting.peer)
         knobs = {"method": setting.method, **setting.knobs}
         try:
+            process = next((p for p in self.processes if p.version(setting.peer)), None)
+            if process is None:
+                return result | {"failed": "not installed"}
+            label = "jaxdp (PyPI)" if package == "jaxdp" else package
+            self.versions[label] = process.version(setting.peer)
             if process.case is not case:
                 process.call("load", case)
                 process.case = case

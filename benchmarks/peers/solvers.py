@@ -23,6 +23,7 @@ class Peer:
     needs_correction: bool = False  # its values are off by a constant, which is added for free
     takes_batches: bool = False
     takes_functions: bool = False
+    takes_float32: bool = False  # the others always compute in float64
 
 
 def quantecon(dynamics: Any, case: Case, method: str, k: int = 0) -> Solve:
@@ -34,10 +35,18 @@ def quantecon(dynamics: Any, case: Case, method: str, k: int = 0) -> Solve:
     else:
         pairs = np.divmod(np.arange(rewards.size), rewards.shape[1])
         model = DiscreteDP(rewards.ravel(), dynamics, discount, *pairs)
+    if method in ("vi", "pi", "mpi"):
+        # Its epsilon is twice the error of the values. Without max_iter it stops silently at 250.
+        return lambda: model.solve(method, epsilon=2 * case.tol, max_iter=NO_LIMIT, k=k).v
     if method == "backward":
         return lambda: backward_induction(model, case.horizon)[0][0]
-    # Its epsilon is twice the error of the values. Without max_iter it stops silently at 250.
-    return lambda: model.solve(method, epsilon=2 * case.tol, max_iter=NO_LIMIT, k=k).v
+    values, policy = case.probe
+    return {
+        "backup": lambda: model.bellman_operator(values),
+        "greedy": lambda: model.compute_greedy(values),
+        "evaluate": lambda: model.evaluate_policy(policy),
+        "stationary": lambda: model.controlled_mc(policy).stationary_distributions[0],
+    }[method]
 
 
 def nested_lists(case: Case) -> dict[str, list]:
@@ -162,6 +171,7 @@ def other_jaxdp_model(case: Case) -> Any:
 def _other_jaxdp_solver(method: str, discount: float, tol: float) -> Callable:
     import chex
     import jax
+
     import jaxdp
 
     chex.disable_asserts()  # its checks on values cannot be traced
@@ -188,6 +198,42 @@ def _other_jaxdp_solver(method: str, discount: float, tol: float) -> Callable:
 def other_jaxdp(model: Any, case: Case, method: str) -> Solve:
     solver = _other_jaxdp_solver(method, float(case.discount), case.tol)
     return lambda: np.asarray(solver(model))
+
+
+def plain_arrays(case: Case) -> Any:
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    return jax.block_until_ready(jax.device_put(case.tabulated().arrays))
+
+
+def plain_jax(arrays: dict, case: Case, method: str) -> Solve:
+    """Value iteration with the span stop as anyone would first write it: `vmap(while_loop)`."""
+    import jax
+    import jax.numpy as jnp
+
+    def solve(arrays):
+        rewards = arrays["rewards"]
+        discount = arrays["discount"].astype(rewards.dtype)
+
+        def step(carry):
+            values = carry[0]
+            if "transitions" in arrays:
+                future = jnp.matmul(arrays["transitions"], values, precision="highest")
+            else:
+                chances = arrays["probabilities"].astype(rewards.dtype)
+                future = (chances * values[arrays["successors"]]).sum(-1)
+            new = (rewards + discount * future).max(-1)
+            return new, jnp.ptp(new - values)
+
+        threshold = 2 * case.tol * (1 - discount) / discount
+        start = jnp.zeros_like(rewards[:, 0]), jnp.array(np.inf, rewards.dtype)
+        return jax.lax.while_loop(lambda carry: carry[1] > threshold, step, start)[0]
+
+    axes = {name: 0 if name in case.batched else None for name in arrays}
+    batched = jax.vmap(solve, (axes,)) if case.batched else lambda arrays: solve(arrays)[None]
+    compiled = jax.jit(batched).lower(arrays).compile()
+    return lambda: np.asarray(compiled(arrays))
 
 
 def storm_model(case: Case) -> Any:
@@ -244,6 +290,9 @@ PEERS = {
     "mdpax": Peer("mdpax", "mdpax", mdpax_problem, mdpax, True, takes_functions=True),
     "jaxdp 0.4 (PyPI)": Peer(
         "jaxdp.planning", "jaxdp", other_jaxdp_model, other_jaxdp, True, takes_batches=True
+    ),
+    "plain JAX": Peer(
+        "jax", "jax", plain_arrays, plain_jax, True, takes_batches=True, takes_float32=True
     ),
     "Storm": Peer("stormpy", "stormpy", storm_model, storm),
 }

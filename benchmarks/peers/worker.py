@@ -3,6 +3,8 @@
 import gc
 import importlib
 import importlib.metadata
+import os
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -17,6 +19,7 @@ from benchmarks.reference import corrected
 
 # A loop over a large batch is timed on its leading members, and scaled.
 MIN_MEMBERS, MAX_MEMBERS, LOOP_SECONDS = 32, 512, 0.5
+LONG_RUN = 4.0  # seconds, beside which a warm-up makes no difference
 
 
 def timed(function: Callable, *arguments: Any, **options: Any) -> tuple[Any, float]:
@@ -38,39 +41,52 @@ class Worker:
         except ImportError:
             return None
         if peer.module == "quantecon":
-            case = Case(transitions=np.ones((1, 1, 1)), rewards=np.ones((1, 1)), discount=0.5)
-            for method in ["vi", "mpi", "pi"]:
+            halves = np.full((2, 2, 2), 0.5)
+            case = Case(transitions=halves, rewards=halves[0], discount=0.5, horizon=1)
+            for method in "vi", "mpi", "pi", "backward", "greedy", "stationary":
                 peer.build(peer.convert(case), case, method)()
         return importlib.metadata.version(peer.package)
 
+    def run(self, function: Callable, *arguments: Any) -> Any:
+        """Any module-level function, for a caller that must be able to stop it."""
+        gc.enable()
+        return function(*arguments)
+
     def load(self, case: Case) -> None:
-        self.case = case.astype(np.float64)
+        self.given, self.case = case, case.astype(np.float64)
         self.converted.clear()
 
     def measure(self, name: str, knobs: dict, seconds: float) -> dict:
-        """The best of up to five runs, stopping once they have taken `seconds`."""
+        """The best of up to five runs within `seconds`, and of two unless the first is long."""
         peer, runs, start = PEERS[name], [], time.perf_counter()
-        while len(runs) < 1 + peer.takes_batches or (
-            len(runs) < 5 and time.perf_counter() - start < seconds
-        ):
+        second = np.inf if peer.takes_batches else max(seconds, LONG_RUN)  # their first compiles
+        for limit in np.inf, second, seconds, seconds, seconds:
+            if time.perf_counter() - start > limit:
+                break
             gc.collect()
             runs.append(self._run(peer, knobs))
-        solve, build, values = min(runs, key=lambda run: run[0])
+        solve, _, values = min(runs, key=lambda run: run[0])
+        from_arrays = min(solving + building for solving, building, _ in runs)
         values = np.array(values).reshape(len(values), -1)
         if peer.needs_correction or self.case.criterion == "average":
             values = corrected(self.case.member(slice(len(values))), values)
-        return {"solve": solve, "from_arrays": solve + build, "answer": values}
+        return {"solve": solve, "from_arrays": from_arrays, "answer": values}
 
-    def _announce(self, status: str) -> None:
-        """Let the time cap on a single model count its solve alone."""
-        if self.case.num_members == 1:
-            self.connection.send((status, None))
+    def _solve(self, solve: Callable, capped: bool) -> tuple[Any, float]:
+        """Time a solve. If `capped`, the caller is told when it starts and ends, to stop it."""
+        if not capped:
+            return timed(solve)
+        self.connection.send(("solving", None))
+        outcome = timed(solve)
+        self.connection.send(("building", None))
+        return outcome
 
     def _run(self, peer: Peer, knobs: dict) -> tuple[float, float, list]:
         case = self.case
         if peer.takes_batches:
-            data, converting = timed(peer.convert, case)
-            values, solving = timed(peer.build(data, case, **knobs))
+            data, converting = timed(peer.convert, self.given if peer.takes_float32 else case)
+            solve = peer.build(data, case, **knobs)
+            values, solving = self._solve(solve, capped=True)
             return solving, converting, list(values)
 
         # Tabulating a function model, for a peer that needs a table, is part of solving it.
@@ -90,9 +106,7 @@ class Worker:
                 building += converting
             solve, seconds = timed(peer.build, data, member, **knobs)
             building += seconds
-            self._announce("solving")
-            result, seconds = timed(solve)
-            self._announce("building")
+            result, seconds = self._solve(solve, capped=case.num_members == 1)
             solving += seconds
             values.append(result)
             if len(values) >= MIN_MEMBERS and solving + building > LOOP_SECONDS:
@@ -102,7 +116,14 @@ class Worker:
         return (solving + building, 0.0, values) if tabulates else (solving, building, values)
 
 
+def end_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
 def serve(descriptor: int) -> None:
+    threading.Thread(target=end_with_parent, args=[os.getppid()], daemon=True).start()
     connection = Connection(descriptor)
     worker = Worker(connection)
     gc.disable()  # collections would slow the peers that take millions of Python lists
@@ -114,4 +135,5 @@ def serve(descriptor: int) -> None:
         try:
             connection.send(("done", getattr(worker, method)(*arguments)))
         except Exception as error:
-            connection.send(("failed", traceback.format_exception_only(error)[-1].strip()))
+            traceback.print_exc()
+            connection.send(("failed", f"{type(error).__name__}: {error}".splitlines()[0]))
