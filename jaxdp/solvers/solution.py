@@ -89,7 +89,8 @@ class Solution:
 
     def __repr__(self) -> str:
         shape = getattr(self.values, "shape", None)
-        if shape is None or is_traced(self):
+        elsewhere = not getattr(self.converged, "is_fully_addressable", True)
+        if shape is None or is_traced(self) or elsewhere:
             return f"Solution(values={shape})"
         converged = np.asarray(self.converged)
         count = f"{converged.sum()} of {converged.size}" if converged.ndim else converged
