@@ -12,10 +12,10 @@ from jaxdp.execution.batch import Batch
 from jaxdp.execution.failure import mask_failures, raise_on_failure
 from jaxdp.execution.members import absorbing_vmap, as_returned, is_concrete, over_batch
 from jaxdp.execution.solving import WidenIfStalled
-from jaxdp.models.arrays import as_array, is_traced, precision_of
+from jaxdp.models.arrays import Array, as_array, is_traced, precision_of
 from jaxdp.models.base import MDP
 from jaxdp.models.validation import batch_axes, describe_member, first
-from jaxdp.solvers.horizon import BackwardInduction, moving_with
+from jaxdp.solvers.horizon import BackwardInduction
 from jaxdp.solvers.solution import Solution, Status
 
 
@@ -30,6 +30,15 @@ def _add_rewards(request: Request, rewards: Any, horizon: int) -> None:
     request.add("rewards", rewards, 3, mdp.dtype)
 
 
+@jax.custom_jvp
+def _moving_with(value: Array, equal: Array) -> Array:
+    """``value``, with the derivative of another way to compute it."""
+    return value
+
+
+_moving_with.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+
+
 def _mend_stalls(solution: Solution, solver: Any, batch: Batch) -> Solution:
     """Rounding grows with the square of the horizon, and soon outgrows float32."""
 
@@ -42,7 +51,7 @@ def _mend_stalls(solution: Solution, solver: Any, batch: Batch) -> Solution:
         return as_returned(solve(batch)) if stalled else solution
     # The retry is a loop without a derivative, so the first solve supplies that, and only that.
     exact = absorbing_vmap(solve, batch.with_leaves(jax.lax.stop_gradient(batch.leaves)))
-    return exact.replace(values=moving_with(exact.values, solution.values))
+    return exact.replace(values=_moving_with(exact.values, solution.values))
 
 
 def backward_induction(

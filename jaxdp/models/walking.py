@@ -15,22 +15,6 @@ from jaxdp.models.reductions import as_one_kernel, gather
 from jaxdp.models.rows import Overflow, SparseRows
 
 
-def _in_one_kernel(function: Callable[..., Array], *operands: Any) -> Array:
-    if jax.default_backend() != "cpu":
-        return function(*operands)
-
-    # XLA aborts if such a kernel has an operand that nothing reads.
-    def reading_all(*operands: Any) -> tuple[Array, list[Array]]:
-        return function(*operands), [x.ravel()[:1] for x in jax.tree.leaves(operands)]
-
-    # Vectorising would bring in scatters, which the kernel cannot hold.
-    @sequential_vmap
-    def call(*operands: Any) -> Array:
-        return lax.optimization_barrier(as_one_kernel(reading_all)(*operands))[0]
-
-    return call(*operands)
-
-
 def _walk(extra: Overflow, values: Array) -> Array:
     """``[n, A]``: each row's share of the overflow's expectation."""
     nothing = jnp.zeros((), values.dtype)
@@ -87,6 +71,7 @@ def update_in_turn(
         return lax.fori_loop(0, len(blocks), update, values)
 
     # A model's own function may hold operations that one kernel cannot.
-    if singly and isinstance(process, TableProcess):
-        return _in_one_kernel(update_all, process, values, blocks)
+    if singly and isinstance(process, TableProcess) and jax.default_backend() == "cpu":
+        # Vectorising would bring in scatters, which it cannot hold either.
+        return sequential_vmap(as_one_kernel(update_all))(process, values, blocks)
     return update_all(process, values, blocks)

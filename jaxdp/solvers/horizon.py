@@ -16,19 +16,10 @@ from jaxdp.bellman.bounds import backup_rounding, unit_roundoff
 from jaxdp.models.arrays import Array
 from jaxdp.models.base import MDP
 from jaxdp.models.process import Block, Process, masked_rewards
-from jaxdp.models.reductions import choose, fused_argmax
+from jaxdp.models.reductions import fused_argmax
 from jaxdp.solvers.linear import norm
 from jaxdp.solvers.loop import Arguments, default_tolerance
 from jaxdp.solvers.solution import Solution, Status
-
-
-@jax.custom_jvp
-def moving_with(value: Array, equal: Array) -> Array:
-    """``value``, with the derivative of another way to compute it."""
-    return value
-
-
-moving_with.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _stage(process: Process, values: Array, rewards: Array | None) -> tuple[Array, Array]:
@@ -40,9 +31,7 @@ def _stage(process: Process, values: Array, rewards: Array | None) -> tuple[Arra
             block = dataclasses.replace(
                 block, rewards=masked_rewards(rewards, None, block.terminal)
             )
-        q = block.lookahead(values, process.constants.discount)
-        top, action = fused_argmax(lax.stop_gradient(q))
-        return moving_with(top, choose(q, action)[:, 0]), action
+        return fused_argmax(block.lookahead(values, process.constants.discount))
 
     return process.map_blocks(best, rewards)
 

@@ -53,13 +53,14 @@ class InPlaceSweep:
 
 class Iterate(NamedTuple):
     values: Array
+    resume: Array  # where the next sweep starts
     shift: Array
     count: Array
 
 
 @dataclasses.dataclass(frozen=True)
 class InPlaceIteration(Discounted):
-    """A synchronous backup after each sweep proves the bound, and leaves the iterate alone.
+    """A synchronous backup after each sweep proves the bound.
 
     If ``textbook``, it stops when a sweep changes no value by "theta", with the plain iterate.
     """
@@ -74,11 +75,11 @@ class InPlaceIteration(Discounted):
     def init(self, context: Context) -> Iterate:
         process, values = context.process, context.initial_values(centre=False)
         values = jnp.zeros(process.num_states, process.dtype) if values is None else values
-        return Iterate(values, jnp.zeros((), process.dtype), jnp.int32(0))
+        return Iterate(values, values, jnp.zeros((), process.dtype), jnp.int32(0))
 
     def step(self, context: Context, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
         process = context.process
-        values = self.sweep(process, context.arguments, iterate.values, iterate.count)
+        values = self.sweep(process, context.arguments, iterate.resume, iterate.count)
         backed_up = backup(process, values)
         proof = bracket(process, context.outline, backed_up, backed_up - values)
         progress = context.progress(proof, 4.0)._replace(residual=proof.change.magnitude)
@@ -90,7 +91,10 @@ class InPlaceIteration(Discounted):
                 residual=delta,
                 verdict=jnp.where(met, np.int32(Status.CONVERGED), np.int32(Status.RUNNING)),
             )
-        return Iterate(values, proof.shift, iterate.count + 1), progress
+        # Half a backup damps the oscillation that rounding sustains on a periodic chain.
+        noisy = (proof.change.magnitude <= proof.rounding) & (not self.textbook)
+        resume = jnp.where(noisy, values + (backed_up - values) / 2, values)
+        return Iterate(values, resume, proof.shift, iterate.count + 1), progress
 
     def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
         backed_up, policy = greedy(context.process, iterate.values)

@@ -8,7 +8,7 @@ horizon grows until the steps pay.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +17,7 @@ from jax import lax
 from jaxdp.bellman.backup import backup, greedy
 from jaxdp.bellman.bounds import Range, backup_rounding, centred, outline, ranges, unit_roundoff
 from jaxdp.models.arrays import Array
-from jaxdp.models.process import Block, Process
+from jaxdp.models.process import Block, Constants, Process
 from jaxdp.models.reductions import fused_max
 from jaxdp.solvers.discounted import Context
 from jaxdp.solvers.linear import norm, when
@@ -42,6 +42,10 @@ class Iterate(NamedTuple):
     origin_radius: Array  # how uncertain the gain was there
     horizon: Array
     reward_scale: Array
+
+
+def _discounted_by(process: Process, discount: Array) -> Constants:
+    return dataclasses.replace(process.constants, discount=discount, complement=1 - discount)
 
 
 def _examine(context: Context, values: Array) -> Evidence:
@@ -97,10 +101,8 @@ class RelativeValueIteration(Algorithm):
 
     def prepare(self, process: Process, arguments: Arguments) -> Context:
         # A NaN discount marks an invalid model, and must survive.
-        one = process.constants.discount * 0 + 1
-        constants = dataclasses.replace(process.constants, discount=one, complement=one - 1)
-        undiscounted: Any = process
-        process = dataclasses.replace(undiscounted, constants=constants)
+        constants = _discounted_by(process, process.constants.discount * 0 + 1)
+        process = dataclasses.replace(process, constants=constants)  # type: ignore[type-var]
         return Context(process, outline(process), arguments)
 
     def init(self, context: Context) -> Iterate:
@@ -119,8 +121,9 @@ class RelativeValueIteration(Algorithm):
 
         residual, radius = defect(latest)
         goal = jnp.maximum(radius / 30, jnp.minimum(target, origin_radius / 16) / 4)
-        chain, discount = process.under(latest.policy), horizon / (1 + horizon)
-        x, sweeps = newton_step(chain, closed, discount, discount * residual, goal, jnp.int32(400))
+        discount = horizon / (1 + horizon)
+        chain = process.under(latest.policy, _discounted_by(process, discount))
+        x, sweeps = newton_step(chain, closed, discount * residual, goal)
         values = latest.values + x
         values = centred(process, closed, values, *ranges(process, closed, values))
         latest = _examine(context, values)

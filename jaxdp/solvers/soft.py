@@ -41,10 +41,10 @@ class SoftValueIteration(Discounted):
 
     def step(self, context: Context, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
         process, closed = context.process, context.outline.closed
-        discount, complement = process.constants.discount, process.constants.complement
+        complement = process.constants.complement
         goal = jnp.maximum(iterate.proof.change.radius / 30, target * complement / 2)
         chain = process.under(iterate.policy)
-        x, sweeps = newton_step(chain, closed, discount, iterate.change, goal, jnp.int32(400))
+        x, sweeps = newton_step(chain, closed, iterate.change, goal)
         values = iterate.backed_up + (x - iterate.change)
         values = centred(process, closed, values, *ranges(process, closed, values))
         iterate = _improve(context, values)

@@ -1,0 +1,173 @@
+"""Real-time dynamic programming (Barto, Bradtke and Singh, 1995), with a proof.
+
+Greedy trajectories from the start states back up the states that they visit. With d = Tv - v,
+v* ≤ v + max d / (1 - γ) everywhere, so values that start high stay upper bounds untouched. On a set
+that the greedy policy never leaves, that policy earns at least v + min d / (1 - γ), with the
+minimum over that set alone. The set is grown and backed up between trajectories, because chance
+could take for ever to reach its rarest states.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdp.bellman.backup import backup, greedy
+from jaxdp.bellman.bounds import backup_rounding, ranges
+from jaxdp.models.arrays import Array
+from jaxdp.models.lottery import NOWHERE, lottery
+from jaxdp.models.process import Process
+from jaxdp.models.reductions import fused_argmax, gather
+from jaxdp.solvers.discounted import Context, Discounted
+from jaxdp.solvers.in_place import random_key
+from jaxdp.solvers.linear import norm
+from jaxdp.solvers.loop import Arguments, Progress
+from jaxdp.solvers.undiscounted import Sweeping
+
+# The moves of each trajectory in one iteration.
+_MOVES = 32
+
+
+class Walk(NamedTuple):
+    values: Array
+    visited: Array  # [S]
+    positions: Array  # of trajectories that run side by side
+
+
+def _begin(process: Process, arguments: Arguments, values: Array) -> Walk:
+    # Enough trajectories that they cost about as much as the backup that checks them.
+    starts = arguments["start"].clip(0, process.num_states - 1)
+    positions = jnp.resize(starts, min(1024, 1 + process.num_states // (4 * _MOVES)))
+    return Walk(values, jnp.zeros(process.num_states, bool).at[starts].set(True), positions)
+
+
+def _simulate(process: Process, arguments: Arguments, walk: Walk, count: Array) -> Walk:
+    discount, starts = process.constants.discount, arguments["start"]
+    rows = jnp.arange(len(walk.positions), dtype=np.int32)
+
+    def move(walk: Walk, uniforms: Array) -> tuple[Walk, None]:
+        values, visited, positions = walk
+        block = process.block(positions)
+        best, actions = fused_argmax(block.lookahead(values, discount))
+        chosen = block.under(actions)
+        following = lottery(chosen.rows, chosen.leaks).draw(rows, uniforms[0])[1]
+        # Discounting is a chance of ending at each step.
+        ended = (following == NOWHERE) | (uniforms[1] >= discount)
+        if block.terminal is not None:
+            ended |= block.terminal
+        fresh = gather(
+            starts, (uniforms[2] * len(starts)).astype(np.int32).clip(0, len(starts) - 1)
+        )
+        following = jnp.where(ended, fresh, following).clip(0, process.num_states - 1)
+        return Walk(
+            values.at[positions].set(best), visited.at[positions].set(True), following
+        ), None
+
+    uniforms = jax.random.uniform(random_key(arguments, count), (_MOVES, 3, len(rows)), np.float32)
+    return lax.scan(move, walk, uniforms.astype(process.dtype))[0]
+
+
+def _successors(chain: Process, states: Array) -> Array:
+    def expect(values: Array) -> Array:
+        return chain.map_blocks(lambda block: block.expect(values)[:, 0])
+
+    push = jax.vjp(expect, jnp.zeros(chain.num_states, chain.dtype))[1]
+    return push(states.astype(chain.dtype))[0] > 0
+
+
+def _checked(process: Process, arguments: Arguments, progress: Progress) -> Progress:
+    """A traced start is unchecked; NaN fails this member."""
+    valid = ((arguments["start"] >= 0) & (arguments["start"] < process.num_states)).all()
+    return progress._replace(residual=jnp.where(valid, progress.residual, np.nan))
+
+
+class Iterate(NamedTuple):
+    walk: Walk
+    proved: Array  # the values that the latest backup examined
+    count: Array
+    noisy_steps: Array  # spent at the level of rounding, since a state was last reached
+
+
+@dataclasses.dataclass(frozen=True)
+class RealTime(Discounted):
+    """Takes the states "start" and a "seed". Converges on them, but reports a bound for all."""
+
+    def init(self, context: Context) -> Iterate:
+        process, values = context.process, context.initial_values(centre=False)
+        if values is None:
+            best = ranges(process, context.outline.closed, backup(process, None))[0].high
+            values = process.pinned(
+                jnp.full(process.num_states, best / process.constants.complement)
+            )
+        return Iterate(
+            _begin(process, context.arguments, values), values, jnp.int32(0), jnp.int32(0)
+        )
+
+    def step(self, context: Context, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
+        process, complement = context.process, context.process.constants.complement
+        walk = _simulate(process, context.arguments, iterate.walk, iterate.count)
+        values, visited = walk.values, walk.visited
+        backed_up, policy = greedy(process, values)
+        change = backed_up - values
+        # A value that its backup raises was no upper bound, and is mended wherever it is.
+        matters = visited | (change > 0)
+        residual = norm(jnp.where(matters, change, 0 * change))
+        largest, rounding = _rounding(context, values, backed_up)
+        reached = visited | _successors(process.under(policy), visited)
+
+        enclosed, horizon = (reached == visited).all(), 1 / complement
+        # Each newly reached state can undo all progress, so the loop's test for a stall is no use.
+        noisy = residual <= 2 * rounding * horizon
+        noisy_steps = jnp.where(enclosed, iterate.noisy_steps + noisy, 0)
+        stalled = noisy_steps > 40 + 4 * horizon * (2 + jnp.log(horizon))
+        progress = Progress(
+            error=jnp.where(enclosed, residual, norm(change)) * horizon,
+            rounding=rounding * horizon,
+            # A start that is worth nothing is no reason to ask for more digits than there are.
+            scale=jnp.maximum(norm(jnp.where(visited, values, 0)), largest / 1024),
+            residual=residual,
+            patience=jnp.where(stalled, -1, np.inf),
+            sweeps=4.0,
+        )
+        # Half steps damp the oscillation that rounding sustains on a periodic chain.
+        following = jnp.where(noisy, values + change / 2, backed_up)
+        walk = Walk(jnp.where(matters, following, values), reached, walk.positions)
+        iterate = Iterate(walk, values, iterate.count + 1, noisy_steps)
+        return iterate, _checked(process, context.arguments, progress)
+
+    def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
+        process, values = context.process, iterate.proved
+        backed_up, policy = greedy(process, values)
+        residual = norm(backed_up - values) + _rounding(context, values, backed_up)[1]
+        bound = residual / process.constants.complement
+        return {"values": values, "policy": policy, "error_bound": bound}
+
+
+def _rounding(context: Context, values: Array, backed_up: Array) -> tuple[Array, Array]:
+    """The size of a backup's input and output, and its rounding error."""
+    magnitude = jnp.maximum(norm(values), norm(backed_up))
+    return magnitude, backup_rounding(context.process, magnitude, context.outline.largest_reward)
+
+
+@dataclasses.dataclass(frozen=True)
+class UndiscountedRealTime(Sweeping):
+    """At γ = 1 the proof needs every state, so all are backed up between trajectories."""
+
+    def sweep(self, context: Any, iterate: Any) -> tuple[Array, Array | int]:
+        process, arguments = context.process, context.arguments
+        walk = _begin(process, arguments, iterate.backup.best)
+        return _simulate(process, arguments, walk, iterate.steps).values, 1
+
+    def step(self, context: Any, iterate: Any, target: Array) -> tuple[Any, Progress]:
+        iterate, progress = super().step(context, iterate, target)
+        return iterate, _checked(context.process, context.arguments, progress)
+
+    def answer(self, context: Any, iterate: Any) -> dict[str, Array]:
+        # The loop's bound already covers every state.
+        return {
+            **super().answer(context, iterate),
+            "error_bound": jnp.zeros_like(iterate.values[0]),
+        }
