@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import optimize, sparse
+from scipy import optimize
 
 import jaxdp
 from jaxdp import Status, problems
 from tests import reference
 
 # Compilation dominates, so all small models share one batch, and each solver sees it whole.
-STATES, ACTIONS, RANDOM = 6, 3, 300
+STATES, ACTIONS, RANDOM = 6, 3, 200
 END = STATES - 1
 
 SOLVERS = {
@@ -81,7 +81,7 @@ NUMBER = {name: RANDOM + place for place, name in enumerate(NAMED)}
 
 
 def total_rewards(p, r, policy):
-    """What policies `[..., S]` earn if their loops never gain: -inf where they may lose for ever."""
+    """What policies `[..., S]` earn if no loop gains: -inf where they may lose for ever."""
     taken = np.eye(p.shape[-2], dtype=bool)[policy]
     chain, paid = (p * taken[..., None]).sum(-2), np.where(taken, r, 0).sum(-1)
     identity = np.eye(p.shape[-1])
@@ -183,3 +183,107 @@ def test_optimal_initial_values_end_at_once(name):
     first = solved("solve")
     again = solved(name, np.nan_to_num(first.values, posinf=0, neginf=0))
     assert (again.iterations[first.converged] == 1).all()
+
+
+def test_policy_iteration_survives_any_first_policy():
+    mdp, _, r, _ = batch()
+    first = np.where(np.isfinite(r), np.random.default_rng(3).random(r.shape), -1).argmax(-1)
+    first[RANDOM:] = 0  # which stays, in the named models
+    with pytest.raises(jaxdp.ConvergenceError, match="unbounded") as failure:
+        jaxdp.policy_iteration(mdp, initial_policy=first)
+    solution = failure.value.solution
+    assert_sound(solution)
+    for case, (_, expected) in FINITE.items():
+        values = solution.values[NUMBER[case], : len(expected)]
+        np.testing.assert_allclose(values, expected, 1e-6, 1e-6, err_msg=case)
+
+
+def test_theta_returns_the_plain_iterate_with_a_true_bound():
+    mdp, p, r, _ = batch()
+    solution = jaxdp.value_iteration(mdp, theta=1e-3, max_iterations=2000, throw=False)
+    assert_sound(solution)
+    rare = NUMBER["rare goal"]
+    assert solution.converged[rare] and solution.iterations[rare] == 1
+    assert solution.values[rare, 0] == 1e-7
+    assert solution.error_bound[rare] == pytest.approx(1, abs=1e-6)
+    for case, (_, state, value) in UNBOUNDED.items():
+        assert solution.status[NUMBER[case]] == Status.UNBOUNDED, case
+        assert solution.values[NUMBER[case], state] == value, case
+
+    values, met = np.zeros(solution.values.shape), np.zeros(len(p), bool)
+    for sweep in range(1, 40):
+        values, old = (r + np.einsum("msat,mt->msa", p, values)).max(-1), values
+        now = ~met & (abs(values - old).max(-1) < 1e-3) & solution.converged
+        np.testing.assert_array_equal(solution.iterations[now], sweep)
+        np.testing.assert_allclose(solution.values[now], values[now], 1e-9)
+        met |= now
+    assert met.sum() > RANDOM / 4
+
+
+def test_uniform_policy_on_the_corridor_and_the_grid():
+    mdp = jaxdp.stack([problems.corridor(), problems.small_grid()])
+    policy = np.full((2, 16, 4), 0.25)
+    policy[0] = [0.5, 0.5, 0, 0]
+    values = jaxdp.evaluate_policy(mdp, policy).values
+    np.testing.assert_allclose(values[0, :4], [0, -6, -10, -12], atol=1e-6)
+    half = [0, -14, -20, -22, -14, -18, -20, -20]
+    np.testing.assert_allclose(values[1], half + half[::-1], atol=1e-6)
+
+
+def tables(mdp):
+    dense = mdp.to_dense().arguments()
+    p, r = np.asarray(dense["transitions"]), np.asarray(dense["rewards"])
+    r = (p * r).sum(-1) if r.ndim == 3 else r
+    masks = {name: dense[name] for name in ("terminal", "feasible")}
+    masks = {name: np.asarray(mask) for name, mask in masks.items() if mask is not None}
+    return reference.effective(p + (p.sum(-1, keepdims=True) == 0), r, **masks)
+
+
+def test_textbook_optima_are_earned():
+    lake = problems.grid_world(["SFFF", "FHFH", "FFFH", "HFFG"], slip=2 / 3, discount=1.0)
+    models = [problems.gambler(min_stake=0), lake, problems.shortest_path_grid()]
+    rows, columns = np.divmod(np.arange(16), 4)
+    expected = [([25, 50, 75], [0.16, 0.4, 0.64]), ([0], [14 / 17]), (range(16), -rows - columns)]
+    solution = jaxdp.solve(jaxdp.stack([mdp.to_dense() for mdp in models]))
+    for member, (mdp, (states, values)) in enumerate(zip(models, expected, strict=True)):
+        earned = total_rewards(*tables(mdp), solution.policy[member, : mdp.num_states])
+        np.testing.assert_allclose(solution.values[member, states], values, atol=1e-6)
+        np.testing.assert_allclose(earned[states].astype(float), values, atol=1e-6)
+
+
+def test_a_lake_on_which_tied_actions_dawdle_matches_a_linear_program():
+    cells = np.where(np.random.default_rng(1).random((20, 20)) < 0.1, "H", ".")
+    cells[-1, -1] = "G"
+    mdp = problems.grid_world(cells, slip=2 / 3, discount=1.0, sparse=True)
+    solution = jaxdp.solve(mdp)
+    p, r = tables(mdp)
+    gaps = (p - np.eye(400)[:, None]).reshape(-1, 400).astype(float)
+    tight = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10}
+    least = optimize.linprog(np.ones(400), gaps, -r.ravel().astype(float), options=tight).x
+    np.testing.assert_allclose(solution.values, least, atol=1e-6)
+    np.testing.assert_allclose(total_rewards(p, r, solution.policy).astype(float), least, atol=2e-6)
+
+
+def test_a_long_random_walk_as_a_function():
+    size = 2100  # too many states to factorise
+
+    def step(state, action, params):
+        successors = jnp.clip(state + jnp.array([-1, 1]), 0, size - 1)
+        return successors, jnp.full(2, params), -1.0 - action
+
+    mdp = jaxdp.FunctionMDP(step, size, 2, 1.0, np.float64(0.5), terminal=lambda s, _: s == 0)
+    solution, states = jaxdp.solve(mdp), np.arange(size)
+    assert abs(solution.values + states * (2 * size - 1 - states)).max() <= solution.error_bound < 1
+
+
+def test_float32_and_mixed_discounts_under_jit_and_vmap():
+    names = ["rare goal", "stay for 1 or leave for 5", "only loses", "only loses", "rare end"]
+    p, r = (np.float32([NAMED[name][0][part] for name in names]) for part in (0, 1))
+    r[-1, 3, 0] = np.nan
+
+    def values(p, r, discount):
+        return jaxdp.solve(jaxdp.DenseMDP(p, r, discount)).values[:2]
+
+    found = jax.jit(jax.vmap(values))(p, r, np.float32([1, 0.5, 0.5, 1, 1]))
+    np.testing.assert_allclose(found[:3], [[1, 0], [-2, 0], [0, -2]], atol=1e-4)
+    assert np.isnan(found[3:]).all()

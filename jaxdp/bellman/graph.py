@@ -1,5 +1,7 @@
 """What follows from which moves are possible, whatever their probabilities."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,8 +11,9 @@ import numpy as np
 from jax import lax
 
 from jaxdp.models.arrays import Array
-from jaxdp.models.process import Block, Process
+from jaxdp.models.process import Block, Process, TableProcess
 from jaxdp.models.reductions import fused_argmax, fused_max, gather
+from jaxdp.models.rows import SparseRows
 
 NEVER = np.iinfo(np.int32).max
 _SMALLEST_NORMAL = np.int32(1 << 23)
@@ -35,6 +38,33 @@ def _may_enter(block: Block, states: Array) -> Array:
     return enters if block.leaks is None else enters | block.leaks
 
 
+def _predecessors(process: Process, actions: Array | None) -> Callable[[Array], Array]:
+    """``[S] -> [S]``: who can enter the given states, or end the episode, by one of ``actions``."""
+
+    def by_some(possible: Callable[[Block], Array]) -> Array:
+        def find(block: Block, actions: Array | None) -> Array:
+            return _any(possible(block) if actions is None else possible(block) & actions)
+
+        return process.map_blocks(find, actions)
+
+    rows = process.table.rows if isinstance(process, TableProcess) else None
+    if not isinstance(rows, SparseRows) or rows.offsets is None:
+        return lambda states: by_some(lambda block: _may_enter(block, states))
+
+    # On a grid a search takes thousands of passes, which need then read only a few bytes a state.
+    def moves(by: int) -> Array:
+        return by_some(lambda block: block.probability_of(process.states() + by) > 0)
+
+    edges = {by: moves(by) for by in rows.offsets if by}
+    ends = by_some(lambda block: _may_enter(block, jnp.zeros(process.num_states, bool)))
+
+    def shifted(states: Array) -> Array:
+        parts = (edge & lax.pad(states, False, [(-by, by, 0)]) for by, edge in edges.items())
+        return functools.reduce(operator.or_, parts, ends)
+
+    return shifted
+
+
 def distances(
     process: Process, actions: Array | None, goals: Array, via: Array | None = None
 ) -> Array:
@@ -42,21 +72,17 @@ def distances(
 
     Only ``actions[S, A]`` are taken, if given. State ``s`` moves as state ``via[s]`` does.
     """
+    predecessors = _predecessors(process, actions)
 
     def widen(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        distance, moves, _ = carry
-        known = distance != NEVER
+        known, distance, _ = carry
+        found = predecessors(known)
+        wider = known | (found if via is None else gather(found, via))
+        return wider, distance + ~known, (wider != known).any()
 
-        def closer(block: Block, actions: Array | None) -> Array:
-            enters = _may_enter(block, known)
-            return _any(enters if actions is None else enters & actions)
-
-        found = process.map_blocks(closer, actions)
-        found = (found if via is None else gather(found, via)) & ~known
-        return jnp.where(found, moves, distance), moves + 1, _any(found)
-
-    start = jnp.where(goals, np.int32(0), np.int32(NEVER))
-    return lax.while_loop(lambda carry: carry[2], widen, (start, jnp.int32(1), ~goals.all()))[0]
+    start = goals, jnp.zeros(process.num_states, np.int32), ~goals.all()
+    known, distance, _ = lax.while_loop(lambda carry: carry[2], widen, start)
+    return jnp.where(known, distance, NEVER)
 
 
 def approach(process: Process, actions: Array, distance: Array) -> Array:

@@ -1,7 +1,8 @@
 """Giving each member of a batch the algorithm that its discount needs."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxdp.models.arrays import Array, is_traced
 from jaxdp.models.base import MDP
 from jaxdp.models.process import Process
 from jaxdp.solvers.linear import when
-from jaxdp.solvers.loop import Algorithm, Arguments, Progress
+from jaxdp.solvers.loop import Algorithm, Arguments, Light, Progress
 from jaxdp.solvers.undiscounted.iteration import Sweeping
 from jaxdp.solvers.undiscounted.measured import Measured
 
@@ -29,7 +30,25 @@ def for_any_discount(algorithm: Algorithm, mdp: MDP, twin: Algorithm | None = No
     discount = mdp.exact_discount()
     if not is_traced(discount) and (discount == 1).all():
         return twin
-    return Either(algorithm, twin)
+    return (LightEither if isinstance(algorithm, Light) else Either)(algorithm, twin)
+
+
+class Iterate(NamedTuple):
+    discounted: Any
+    undiscounted: Any
+    is_one: Array
+    progress: Progress  # of the last step at γ = 1
+    target: Array
+
+
+def _step_if(condition: Array, step: Callable, context: Any, own: Any, iterate: Iterate) -> tuple:
+    """Unlike ``lax.cond``, `when` does not copy shared transitions for each member of a vmap."""
+
+    def take(carry: tuple) -> tuple:
+        new, progress = step(context, carry[0], iterate.target)
+        return new, jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), progress, carry[1])
+
+    return when(condition, take, (own, iterate.progress))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +58,7 @@ class Either(Algorithm):
     discounted: Algorithm
     undiscounted: Algorithm
 
-    def prepare(self, process: Process, arguments: Arguments) -> tuple[Array, Any, Any]:
+    def prepare(self, process: Process, arguments: Arguments) -> tuple[Process, Any, Any]:
         constants = process.constants
         is_one = constants.complement == 0
         # Under vmap every member runs both, so the discounted one gets something easy.
@@ -50,33 +69,49 @@ class Either(Algorithm):
         )
         discounted = dataclasses.replace(process, constants=easy)  # type: ignore[type-var]
         return (
-            is_one,
+            process,
             self.discounted.prepare(discounted, arguments),
             self.undiscounted.prepare(process, arguments),
         )
 
-    def init(self, context: tuple) -> tuple[Any, Any]:
-        return self.discounted.init(context[1]), self.undiscounted.init(context[2])
+    def init(self, context: tuple) -> Iterate:
+        zero, is_one = jnp.zeros((), context[0].dtype), context[0].constants.complement == 0
+        blank = Progress(zero, zero, zero, zero, zero, zero, jnp.int32(0))
+        first, second = self.discounted.init(context[1]), self.undiscounted.init(context[2])
+        return Iterate(first, second, is_one, blank, zero)
 
-    def step(self, context: tuple, iterate: tuple, target: Array) -> tuple[tuple, Progress]:
-        is_one = context[0]
-        blank = Progress(*[jnp.zeros_like(target)] * 6, verdict=jnp.int32(0))
+    def step(self, context: tuple, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
+        iterate = self._at_one(context, iterate._replace(target=target))
+        return self._below_one(self.discounted.step, context, iterate)
 
-        def stepper(algorithm: Algorithm, context: Any) -> Any:
-            def step(carry: tuple) -> tuple:
-                iterate, progress = algorithm.step(context, carry[0], target)
-                return iterate, jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype), progress, blank)
+    def _at_one(self, context: tuple, iterate: Iterate) -> Iterate:
+        step, own = self.undiscounted.step, iterate.undiscounted
+        own, progress = _step_if(iterate.is_one, step, context[2], own, iterate)
+        return iterate._replace(undiscounted=own, progress=progress)
 
-            return step
+    def _below_one(self, step: Callable, context: tuple, iterate: Iterate) -> tuple:
+        own, progress = _step_if(~iterate.is_one, step, context[1], iterate.discounted, iterate)
+        return iterate._replace(discounted=own), progress
 
-        # Unlike lax.cond, `when` does not copy shared transitions for each member under vmap.
-        first, progress = when(~is_one, stepper(self.discounted, context[1]), (iterate[0], blank))
-        second, progress = when(
-            is_one, stepper(self.undiscounted, context[2]), (iterate[1], progress)
-        )
-        return (first, second), progress
+    def answer(self, context: tuple, iterate: Iterate) -> dict[str, Array]:
+        first = self.discounted.answer(context[1], iterate.discounted)
+        second = self.undiscounted.answer(context[2], iterate.undiscounted)
+        return {name: jnp.where(iterate.is_one, second[name], first[name]) for name in first}
 
-    def answer(self, context: tuple, iterate: tuple) -> dict[str, Array]:
-        first = self.discounted.answer(context[1], iterate[0])
-        second = self.undiscounted.answer(context[2], iterate[1])
-        return {name: jnp.where(context[0], second[name], first[name]) for name in first}
+
+@dataclasses.dataclass(frozen=True)
+class LightEither(Either, Light):
+    """Counts a step at γ = 1 as a heavy one, so that discounted members keep their one kernel."""
+
+    discounted: Light
+
+    def needs_heavy_step(self, iterate: Iterate) -> Array:
+        return iterate.is_one | self.discounted.needs_heavy_step(iterate.discounted)
+
+    def heavy_step(self, context: tuple, iterate: Iterate) -> Iterate:
+        own = self.discounted.heavy_step(context[1], iterate.discounted)
+        return self._at_one(context, iterate._replace(discounted=own))
+
+    def light_step(self, context: tuple, iterate: Iterate, target: Array) -> tuple[Any, Progress]:
+        step = self.discounted.light_step
+        return self._below_one(step, context, iterate._replace(target=target))

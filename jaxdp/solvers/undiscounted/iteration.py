@@ -14,7 +14,7 @@ from jaxdp.bellman.bounds import backup_rounding
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Process
 from jaxdp.models.reductions import fused_max
-from jaxdp.solvers.linear import norm, sweep, when
+from jaxdp.solvers.linear import norm, when
 from jaxdp.solvers.loop import Algorithm, Arguments, Progress, default_tolerance
 from jaxdp.solvers.solution import Status
 from jaxdp.solvers.undiscounted.certificate import Residual, Rewards, certify
@@ -202,10 +202,11 @@ class Modified(Sweeping):
     """Modified policy iteration, with the caller's number of sweeps if there is one."""
 
     def sweep(self, context: Context, iterate: Iterate) -> tuple[Array, Array | int]:
-        count = context.arguments.get("sweeps", jnp.int32(32))
+        count = context.arguments.get("sweeps", jnp.int32(64))
         chain = Quotient(context.process, iterate.structure).chain(iterate.backup.plan)
-        change = iterate.backup.planned - iterate.values
-        return iterate.values + sweep(chain.apply, change, change, count)[0], 1.0 + count
+        return iterate.values + chain.sweep(
+            iterate.backup.planned - iterate.values, count
+        ), 1.0 + count
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from jaxdp.bellman.graph import NEVER, approach, distances, free_components
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Block, Process
 from jaxdp.models.reductions import choose, fused_argmax, fused_max, gather
-from jaxdp.solvers.linear import solve_directly, solve_linear, when
+from jaxdp.solvers.linear import norm, solve_directly, solve_linear, sweep_in_pairs, when
 
 STOP = -1
 
@@ -149,6 +149,18 @@ class Chain(NamedTuple):
 
     def backup(self, values: Array) -> Array:
         return self._at_exits(lambda block: block.rewards + block.expect(values))
+
+    def sweep(self, rewards: Array, count: Array) -> Array:
+        """Roughly, the sum of ``rewards[S]`` over ``count + 1`` steps."""
+        propagate = self.process.propagator(np.float32)
+        # Walks to an exit are cut short, which spares every sweep a gather.
+        moves = ~self.ended & (self.exit == self.process.states())
+        size = jnp.maximum(norm(rewards), np.finfo(rewards.dtype).tiny)
+        scaled = (rewards / size).astype(np.float32)
+        last, before = sweep_in_pairs(
+            lambda x: jnp.where(moves, propagate(x), 0), scaled, (count + 1) // 2
+        )
+        return size * gather(jnp.where(count % 2 == 0, last, before), self.exit)
 
     def stranded(self) -> Array:
         """``[S]``: the states from which it never ends."""
