@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.peers import Peers
-from benchmarks.race import Options
+from benchmarks.race import Options, losses_table
 from benchmarks.report import render, succeeded, suite_module
 
 SUITES = [
@@ -81,10 +81,12 @@ def run(suite: str, jobs: dict, options: Options, path: Path, command: str) -> d
 
 
 def update_docs() -> None:
-    tables = {}
+    tables, rows = {}, []
     for suite in [*SUITES, "gpu"]:
         if record := report.load(report.RESULTS / f"{suite}.json"):
             tables |= render(suite, record, report.DOCS / "figures")
+            rows += filter(succeeded, record["rows"])
+            tables["losses"] = losses_table(rows)
     if missing := report.fill_in(report.DOCS / "benchmarks.md", tables):
         print(f"no results for {', '.join(missing)}; those parts of the page are unchanged")
 

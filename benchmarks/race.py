@@ -129,6 +129,20 @@ def race_table(rows: list[dict]) -> str:
     )
 
 
+def losses_table(rows: list[dict]) -> str:
+    """Each measurement, in rows of any suite, in which a peer was faster."""
+    cells = [
+        [row["name"], label, duration(row[measure]), *against_peer(row, measure)]
+        for row in rows
+        for measure, label in {"solve": "warm solve", "from_arrays": "from arrays"}.items()
+        if measure in row and "peers" in row
+        if (peer := fastest(row, measure)) and peer[measure] < row[measure]
+        if not peer.get("capped")
+    ]
+    header = ["case", "measure", "jaxdp", "peer", "its time", "ratio"]
+    return table(header, cells) if cells else "No peer was faster in any case."
+
+
 def peer_table(rows: list[dict]) -> str:
     """Every setting that ran, and not only the fastest."""
 

@@ -15,6 +15,7 @@ from benchmarks.products import time_baseline
 from benchmarks.race import Options
 from benchmarks.report import duration, figure_file, figures, size, table
 from benchmarks.throughput import Hashed, device_memory, memory_bandwidth, sweep_time
+from jaxdp.execution.schedules import like_accelerator
 
 FITTED_POINTS = 4  # the largest ones: small models measure the cost of a call, and the caches
 
@@ -63,7 +64,7 @@ def measure_point(spec: Hashed, seconds: float, baseline: bool) -> dict:
     with jax.enable_x64(spec.dtype == np.float64):
         values = jnp.asarray(np.broadcast_to(host_values, shape))
         # Under `jit`, a table that fills an accelerator is built there and never visits the host.
-        build = spec.model if jax.default_backend() == "cpu" else jax.jit(spec.model)
+        build = jax.jit(spec.model) if like_accelerator(jax.default_backend()) else spec.model
         result, sweep = sweep_time(build(), values, seconds)
         other = time_baseline(spec, values, seconds) if baseline else None
     point = {"seconds": sweep, "entries": spec.entries, "bytes": spec.nbytes}
@@ -73,7 +74,7 @@ def measure_point(spec: Hashed, seconds: float, baseline: bool) -> dict:
 
 
 def measure_series(
-    series: Series, budget: float, quick: bool, memory_share: float = 0.2, baseline: bool = False
+    series: Series, budget: float, quick: bool, memory_share: float = 0.25, baseline: bool = False
 ) -> dict:
     """Measure ever larger models, while the next should fit in `budget` seconds and in memory."""
     deadline, device = time.perf_counter() + budget, jax.devices()[0]
@@ -83,8 +84,10 @@ def measure_series(
     for value in series.sizes:
         spec, start = replace(series.base, **{series.varied: value}), time.perf_counter()
         if points:
-            # The cheapest point shows what compiling costs. The rest grows with the entries.
-            growing = max(costs[-1] - min(costs), 3 * points[-1]["seconds"])
+            # The cheapest point shows what compiling costs. The rest grows with the entries, and
+            # is between the two sweeps that are timed and the fifty that building can take.
+            sweep = points[-1]["seconds"]
+            growing = np.clip(costs[-1] - min(costs), 2 * sweep, 50 * sweep)
             cost = min(costs) + growing * spec.entries / points[-1]["entries"]
             if spec.nbytes > max_bytes or start + cost > deadline:
                 break
@@ -114,7 +117,7 @@ def fitted_exponent(points: list[dict]) -> float:
 
 
 def jobs(options: Options) -> dict[str, Callable[[], dict]]:
-    budget = 3.0 if options.quick else 25.0
+    budget = 3.0 if options.quick else 35.0
     return {
         name: partial(measure_series, series, budget, options.quick)
         for name, series in SERIES.items()

@@ -19,6 +19,7 @@ from benchmarks.throughput import Hashed
 from benchmarks.timing import best_time, timed
 from benchmarks.workloads import WORKLOADS
 from jaxdp import problems
+from jaxdp.execution.schedules import like_accelerator
 
 DTYPES = {"float32": np.float32, "float64": np.float64}
 DECADES = tuple(10**power for power in range(3, 9))
@@ -26,15 +27,19 @@ DECADES = tuple(10**power for power in range(3, 9))
 CURVES = {
     "dense": (
         scaling.Series(
-            "dense", Hashed("dense", 0), "states", (100, 1000, 4000, 16_000, 32_000, 48_000), 2
+            "dense", Hashed("dense", 0), "states", (100, 300, 1000, 4000, 16_000, 32_000, 48_000), 2
         ),
         14,
     ),
     "generated": (
         scaling.Series(
-            "full rows from a function", Hashed("function", 0), "states", DECADES[:4], 2
+            "full rows from a function",
+            Hashed("function", 0),
+            "states",
+            (500, 2000, 10**4, 10**5, 10**6),
+            2,
         ),
-        30,
+        40,
     ),
     "sparse": (
         scaling.Series("sparse", Hashed("sparse", 0, outcomes=4), "states", DECADES[1:], 1),
@@ -48,7 +53,7 @@ CURVES = {
     ),
     "batch": (
         scaling.Series(
-            "dense, 64 states", Hashed("dense", 64, 8), "members", (64, 4096, 65_536), 1
+            "dense, 64 states", Hashed("dense", 64, 8), "members", (8, 64, 4096, 65_536), 1
         ),
         6,
     ),
@@ -94,7 +99,7 @@ def check_gradient(budget: float) -> dict:
 def curve(name: str, dtype: str, quick: bool, budget: float) -> dict:
     series = CURVES[name][0]
     base = replace(series.base, dtype=DTYPES[dtype])
-    series = replace(series, base=base, sizes=series.sizes[: 1 if quick else None])
+    series = replace(series, base=base, sizes=series.sizes[: 2 if quick else None])
     share = 0.2 if jax.default_backend() == "cpu" else 0.7
     return scaling.measure_series(series, budget, quick, share, baseline=True)
 
@@ -117,7 +122,7 @@ def workload(name: str, dtype: str, quick: bool, budget: float) -> dict:
     case, truth = _case(name, dtype, quick)
     solve, seconds = partial(jaxdp.solve, tol=case.tol), min(0.5, budget / 20)
     mdp = case.model()
-    if jax.default_backend() != "cpu":
+    if like_accelerator(jax.default_backend()):
         with jax.enable_x64(dtype == "float64"):
             mdp = jax.device_put(mdp, jax.devices()[0])
     solution, _ = timed(partial(solve, mdp))
