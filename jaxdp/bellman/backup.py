@@ -28,23 +28,12 @@ def backup(process: Process, values: Array | None) -> Array:
 def greedy(
     process: Process, values: Array | None, preferred: Array | None = None
 ) -> tuple[Array, Array]:
-    """`backup` and the actions that attain it: the first, or ``preferred`` within two ulps.
+    """`backup` and the actions that attain it: the first, or ``preferred[S]`` within two ulps."""
 
-    ``preferred`` is one action, or one for each state.
-    """
-    each = preferred if preferred is not None and preferred.ndim else None
+    def best(block: Block, preferred: Array | None) -> tuple[Array, Array]:
+        return fused_argmax(_lookahead(process, block, values), preferred)
 
-    def best(block: Block, each: Array | None) -> tuple[Array, Array]:
-        q = _lookahead(process, block, values)
-        if preferred is None:
-            return fused_argmax(q)
-        actions = jnp.arange(process.num_actions, dtype=preferred.dtype)
-        favoured = actions == (preferred if each is None else each[:, None])
-        margin = jnp.finfo(q.dtype)
-        raised = q * (1 + 2 * margin.eps * jnp.sign(q)) + margin.tiny
-        return fused_argmax(q, by=jnp.where(favoured, raised, q))
-
-    return process.map_blocks(best, each)
+    return process.map_blocks(best, preferred)
 
 
 def following(process: Process, policy: Array) -> Process:

@@ -11,10 +11,11 @@ that rounding grows with the spread of the values and not with their size.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Block, Process
-from jaxdp.models.reductions import extremes, fused_max
+from jaxdp.models.reductions import extremes, fused_argmax, fused_max
 
 
 class Outline(NamedTuple):
@@ -22,6 +23,7 @@ class Outline(NamedTuple):
 
     closed: Array  # no allowed action can end an episode
     largest_reward: Array
+    anchor: Array  # a state that is not terminal, if there is one
 
 
 def outline(process: Process) -> Outline:
@@ -38,7 +40,8 @@ def outline(process: Process) -> Outline:
 
     can_end, rewards = process.map_blocks(survey)
     closed = jnp.bool_(True) if can_end is None else fused_max(can_end) == 0
-    return Outline(closed, fused_max(rewards))
+    anchor = np.int32(0) if terminal is None else fused_argmax((~terminal).astype(np.float32))[1]
+    return Outline(closed, fused_max(rewards), anchor)
 
 
 class Range(NamedTuple):
@@ -77,13 +80,13 @@ def unit_roundoff(dtype: object) -> float:
 def backup_rounding(process: Process, magnitude: Array, largest_reward: Array) -> Array:
     """The most that rounding moves one backup whose input and output are within ``magnitude``.
 
-    A row's sum and its normalisation each round once a term. Only rewards of actions that compete
+    A row's sum and its normalisation each round once a term, and a tie may cost two ulps. Only rewards of actions that compete
     for the maximum matter, so a huge penalty on the others costs no accuracy.
     """
     terms, cancellation = process.constants.terms, process.constants.cancellation
     rewards = jnp.minimum(largest_reward, 2 * magnitude) + cancellation
     unit = unit_roundoff(process.dtype)
-    return unit * (2 * terms + 8) * magnitude + unit * (terms + 1) * rewards
+    return unit * (2 * terms + 11) * magnitude + unit * (terms + 1) * rewards
 
 
 class Bracket(NamedTuple):
@@ -107,6 +110,15 @@ def bracket(process: Process, shape: Outline, backed_up: Array, change: Array) -
     magnitude = levels.magnitude + changes.magnitude
     rounding = backup_rounding(process, magnitude, shape.largest_reward) / complement
     return Bracket(changes, levels, horizon * changes.middle, horizon * changes.radius, rounding)
+
+
+def stride(proof: Bracket) -> Array:
+    """How much of the next step to take.
+
+    On a periodic chain, rounding can sustain an oscillation of the size of ``proof.rounding``
+    for ever. Slightly shorter steps damp it.
+    """
+    return jnp.where(proof.change.radius <= 4 * proof.rounding, 0.9, 1).astype(proof.error.dtype)
 
 
 def centred(process: Process, closed: Array, values: Array, level: Range) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import register_dataclass
 
 from jaxdp.models.arrays import Array
-from jaxdp.models.propagators import Operator, contiguous_cost, propagator
+from jaxdp.models.propagators import Operator, contiguous_cost, propagator, with_diagonals
 from jaxdp.models.reductions import choose, fused_max, fused_sum, gather
 from jaxdp.models.rows import DenseRows, Rows, SparseRows
 
@@ -157,6 +157,10 @@ class Process(abc.ABC):
             )
         return self._restrict(policy, constants)
 
+    def for_many_policies(self) -> "Process":
+        """The same process, having done once what each policy's `propagator` would repeat."""
+        return self
+
     def propagator(self, dtype: Any) -> Operator:
         """For a chain, x ↦ γ P x in ``dtype``, set up to be applied many times."""
 
@@ -212,6 +216,10 @@ class TableProcess(Process):
 
     def _restrict(self, policy: Array, constants: Constants) -> Process:
         return TableProcess(constants, self.table.under(policy))
+
+    def for_many_policies(self) -> Process:
+        table = dataclasses.replace(self.table, rows=with_diagonals(self.table.rows))
+        return dataclasses.replace(self, table=table)
 
     def propagator(self, dtype: Any) -> Operator:
         weights = self.pinned(jnp.full(self.num_states, self.constants.discount))

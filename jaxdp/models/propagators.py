@@ -4,6 +4,8 @@ The result only steers a solver towards the answer and never enters a proof, so 
 than the model.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,30 +14,41 @@ import numpy as np
 from jax import lax
 
 from jaxdp.models.arrays import Array
-from jaxdp.models.reductions import fused_sum, gather
-from jaxdp.models.rows import FULL, DenseRows, Rows, SparseRows
+from jaxdp.models.reductions import dense_product, fused_sum, sparse_product
+from jaxdp.models.rows import DenseRows, Rows, SparseRows
 
 Operator = Callable[[Array], Array]
+
+
+def _diagonals(rows: SparseRows, dtype: Any) -> list[Array]:
+    moves = rows.successors - jnp.arange(len(rows.successors), dtype=np.int32)[:, None, None]
+    chances = (jnp.where(moves == by, rows.probabilities, 0) for by in rows.offsets or ())
+    return [fused_sum(chance).astype(dtype) for chance in chances]
+
+
+def with_diagonals(rows: Rows) -> Rows:
+    """The same rows, from which float32 propagators for many policies are quicker to make."""
+    if not isinstance(rows, SparseRows) or rows.offsets is None:
+        return rows
+    return dataclasses.replace(rows, diagonals=_diagonals(rows, np.float32))
 
 
 def propagator(rows: Rows, weights: Array, dtype: Any) -> Operator:
     """x ↦ weights · P x in ``dtype``, for rows of all S states and one action."""
     if isinstance(rows, DenseRows):
-        matrix = (weights[:, None] * rows.probabilities[:, 0]).astype(dtype)
-        return lambda x: jnp.dot(matrix, x, precision=FULL)
+        matrix = (weights[:, None, None] * rows.probabilities).astype(dtype)
+        return lambda x: dense_product(matrix, x)[:, 0]
     if not isinstance(rows, SparseRows) or rows.overflow is not None:
         return lambda x: (weights * rows.expect(x.astype(weights.dtype))[:, 0]).astype(dtype)
-
-    successors = rows.successors[:, 0]
-    scaled = (weights[:, None] * rows.probabilities[:, 0]).astype(dtype)
     if rows.offsets is None:
-        return lambda x: fused_sum(scaled * gather(x, successors))
+        scaled = (weights[:, None] * rows.probabilities[:, 0]).astype(dtype)
+        return functools.partial(sparse_product, scaled, rows.successors[:, 0])
 
     # Grids and queues move by a few fixed offsets, and shifting is far cheaper than gathering.
-    moves = successors - jnp.arange(len(successors), dtype=np.int32)[:, None]
-    diagonals = {by: fused_sum(jnp.where(moves == by, scaled, 0)) for by in rows.offsets}
-    zero = np.zeros((), dtype)
-    return lambda x: sum(d * lax.pad(x, zero, [(-by, by, 0)]) for by, d in diagonals.items())
+    ready = rows.diagonals if dtype == np.float32 else None
+    diagonals = [(weights * d[:, 0]).astype(dtype) for d in ready or _diagonals(rows, dtype)]
+    shifts, zero = [[(-by, by, 0)] for by in rows.offsets], np.zeros((), dtype)
+    return lambda x: sum(d * lax.pad(x, zero, by) for d, by in zip(diagonals, shifts, strict=True))
 
 
 def contiguous_cost(rows: Rows) -> float | None:

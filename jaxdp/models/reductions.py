@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 # Axes up to this long are unrolled, so that the compiler vectorises across states.
 SHORT_AXIS = 8
+FULL = lax.Precision.HIGHEST
 
 
 def gather(array: Array, indices: Array) -> Array:
@@ -30,7 +31,14 @@ def gather(array: Array, indices: Array) -> Array:
 def _fold(combine: Callable[[Array, Array], Array], identity: float, array: Array) -> Array:
     if array.shape[-1] <= SHORT_AXIS:
         return functools.reduce(combine, [array[..., k] for k in range(array.shape[-1])])
-    return lax.reduce(array, np.array(identity, array.dtype), combine, (array.ndim - 1,))
+    start, axes = np.array(identity, array.dtype), (array.ndim - 1,)
+    if array.shape[-1] <= 32:
+        return lax.reduce(array, start, combine, axes)
+    # XLA would make a longer one into a tree, writing out its operand, unless it has a second.
+    operands = (array, jnp.zeros(array.shape, np.int8))
+    return lax.reduce(
+        operands, (start, np.int8(0)), lambda a, b: (combine(a[0], b[0]), a[1]), axes
+    )[0]
 
 
 @jax.custom_jvp
@@ -50,22 +58,30 @@ def fused_max(array: Array) -> Array:
 
 
 @jax.custom_jvp
-def fused_argmax(array: Array, by: Array | None = None) -> tuple[Array, Array]:
+def fused_argmax(array: Array, preferred: Array | None = None) -> tuple[Array, Array]:
     """The maximum over the last axis, NaN if there is one, and its first position.
 
-    With ``by``, the position is that of its maximum instead. ``jnp.argmax`` cannot be lowered for
-    float64 inside a caller's float32 ``jit``.
+    The ``preferred`` position wins if it comes within two ulps. ``jnp.argmax`` cannot be lowered
+    for float64 inside a caller's float32 ``jit``.
     """
+    axis, margin = array.ndim - 1, 2 * jnp.finfo(array.dtype).eps
 
-    def better(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
-        second = (b[-1] > a[-1]) | ((b[-1] == a[-1]) & (b[0] < a[0]))
-        return lax.select(second, b[0], a[0]), *map(lax.max, a[1:], b[1:])
+    def merit(value: Array, position: Array) -> Array:
+        if preferred is None:
+            return value
+        return lax.select(position < 0, lax.max(value * (1 + margin), value * (1 - margin)), value)
 
-    axis, arrays = array.ndim - 1, (array,) if by is None else (array, by)
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        first, second = merit(*a), merit(*b)
+        wins = (second > first) | ((second == first) & (b[1] < a[1])) | (second != second)
+        return lax.select(wins, b[0], a[0]), lax.select(wins, b[1], a[1])
+
     positions = lax.broadcasted_iota(np.int32, array.shape, axis)
-    start = (np.int32(array.shape[-1] - 1), *(np.array(-np.inf, x.dtype) for x in arrays))
-    position, top, *_ = lax.reduce((positions, *arrays), start, better, (axis,))
-    return top, position
+    if preferred is not None:
+        positions = jnp.where(positions == preferred[..., None], ~positions, positions)
+    start = (np.array(-np.inf, array.dtype), np.int32(array.shape[-1] - 1))
+    top, position = lax.reduce((array, positions), start, better, (axis,))
+    return top, lax.max(position, ~position)
 
 
 @fused_argmax.defjvp
@@ -83,6 +99,28 @@ def extremes(*arrays: Array) -> tuple[Array, ...]:
     """The maximum of each of several vectors, in one pass; NaN wins."""
     start = tuple(np.array(-np.inf, array.dtype) for array in arrays)
     return lax.reduce(arrays, start, lambda a, b: tuple(map(lax.max, a, b)), (0,))
+
+
+def sparse_product(weights: Array, indices: Array, vector: Array) -> Array:
+    """The sum of ``weights * vector[indices]`` over the last axis."""
+    if weights.shape[-1] > SHORT_AXIS:
+        return fused_sum(weights * gather(vector, indices))
+    # Slicing the operands, and not the product, keeps XLA from writing the product out.
+    terms = (weights[..., k] * gather(vector, indices[..., k]) for k in range(weights.shape[-1]))
+    return functools.reduce(jnp.add, terms)
+
+
+def dense_product(matrix: Array, vector: Array) -> Array:
+    """``[n, A, S], [S] -> [n, A]``, at full precision."""
+    if matrix.size < 1 << 12 or jax.default_backend() != "cpu":
+        return jnp.einsum("sat,t->sa", matrix, vector, precision=FULL)
+    # Inside a loop, JAX 0.12 runs one matrix-vector product at a third of the speed of several.
+    rows = matrix.size // len(vector)
+    parts = next((parts for parts in range(2, 32) if rows % parts == 0), None)
+    if parts is None:
+        return jnp.einsum("sat,kt->sak", matrix, jnp.stack([vector] * 2), precision=FULL)[..., 0]
+    stacked, vectors = matrix.reshape(parts, -1, len(vector)), jnp.stack([vector] * parts)
+    return jnp.einsum("prt,pt->pr", stacked, vectors, precision=FULL).reshape(matrix.shape[:2])
 
 
 def choose(array: Array, actions: Array) -> Array:

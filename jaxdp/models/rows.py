@@ -6,13 +6,18 @@ from typing import Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.tree_util import register_dataclass
 
 from jaxdp.models.arrays import Array
-from jaxdp.models.reductions import choose, fused_max, fused_sum, gather
-
-FULL = lax.Precision.HIGHEST
+from jaxdp.models.reductions import (
+    FULL,
+    choose,
+    dense_product,
+    fused_max,
+    fused_sum,
+    gather,
+    sparse_product,
+)
 
 
 class Rows(Protocol):
@@ -46,7 +51,7 @@ class DenseRows:
     probabilities: Array  # [n, A, S]
 
     def expect(self, values: Array) -> Array:
-        return jnp.einsum("sat,t->sa", self.probabilities, values, precision=FULL)
+        return dense_product(self.probabilities, values)
 
     def highest(self, values: Array) -> Array:
         return fused_max(jnp.where(self.probabilities > 0, values, -jnp.inf))
@@ -102,9 +107,11 @@ class SparseRows:
     overflow: Overflow | None = None
     # The few values that successor - state takes, if known.
     offsets: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
+    # For each offset, its probability ``[n, A]`` in float32, if worked out already.
+    diagonals: list[Array] | None = None
 
     def expect(self, values: Array) -> Array:
-        expected = fused_sum(self.probabilities * gather(values, self.successors))
+        expected = sparse_product(self.probabilities, self.successors, values)
         if (extra := self.overflow) is not None:
             expected += extra.total(extra.probabilities * gather(values, extra.successors))
         return expected
@@ -144,7 +151,9 @@ class SparseRows:
         return self._select(gather, indices)
 
     def pick(self, actions: Array) -> Rows:
-        return dataclasses.replace(self._select(choose, actions), offsets=self.offsets)
+        diagonals = jax.tree.map(lambda diagonal: choose(diagonal, actions), self.diagonals)
+        picked = self._select(choose, actions)
+        return dataclasses.replace(picked, offsets=self.offsets, diagonals=diagonals)
 
     def mix(self, weights: Array) -> Rows:
         return MixedRows(self, weights)

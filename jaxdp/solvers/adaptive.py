@@ -19,7 +19,7 @@ from jaxdp.models.arrays import Array
 from jaxdp.models.process import Process
 from jaxdp.solvers.discounted import Context, Discounted
 from jaxdp.solvers.linear import bicgstab, norm, sweep_in_pairs, when
-from jaxdp.solvers.loop import Light, Progress
+from jaxdp.solvers.loop import Arguments, Light, Progress
 from jaxdp.solvers.policy_iteration import Correction, Improvement
 
 _SHALLOW, _DEEP = 1 / 20, 1e-3
@@ -52,6 +52,9 @@ def _lu_cost(process: Process) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Adaptive(Discounted, Light):
+    def prepare(self, process: Process, arguments: Arguments) -> Context:
+        return super().prepare(process.for_many_policies(), arguments)
+
     def init(self, context: Context) -> Iterate:
         rate, run, zero, no = np.float32(0.5), np.float32(_SHORT_RUN), np.int32(0), np.False_
         return Iterate(Improvement.first(context), rate, run, no, zero, zero, no, no, no)
@@ -73,7 +76,8 @@ class Adaptive(Discounted, Light):
         enough = 0.7 * target * process.constants.complement
         before = jnp.maximum(current.residual(context), np.finfo(process.dtype).tiny)
 
-        depth = jnp.maximum(jnp.where(iterate.settled, _DEEP, _SHALLOW), enough / before)
+        depth = jnp.where(iterate.settled, _DEEP, _SHALLOW)
+        depth = jnp.where(enough / before > depth / 30, enough / before, depth)  # within reach
         wanted = jnp.where(iterate.solved, 1, _sweeps_to_shrink(depth, iterate.rate))
         pairs = jnp.ceil(wanted.clip(1, iterate.run) / 2).astype(np.int32)
         equation = Correction.of(context, current)
@@ -84,9 +88,10 @@ class Adaptive(Discounted, Light):
         rate = jnp.exp(jnp.log(shrunk) / (2 * pairs)).clip(0.01, slowest)
         rate = jnp.where(iterate.solved, iterate.rate, rate)
 
-        turn = iterate.turn + (wanted > iterate.run)
-        current = current.after(context, before * x, turn % process.num_actions)
+        favoured = process.pinned(jnp.full_like(current.policy, iterate.turn % process.num_actions))
+        current = current.after(context, before * x, favoured)
         after = current.residual(context)
+        turn = iterate.turn + (after > before / 4)
         settled = after <= 2 * before * shrunk
         run = (iterate.run * jnp.where(settled, 2, 0.5)).clip(_SHORT_RUN, _LONG_RUN)
 

@@ -14,8 +14,7 @@ from jax import lax
 
 from jaxdp.bellman.bounds import unit_roundoff
 from jaxdp.models.arrays import Array
-from jaxdp.models.reductions import fused_max
-from jaxdp.models.rows import FULL
+from jaxdp.models.reductions import FULL, fused_max
 
 T = TypeVar("T")
 Operator = Callable[[Array], Array]

@@ -5,14 +5,12 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxdp.bellman.backup import backup, greedy
-from jaxdp.bellman.bounds import Bracket, bracket
+from jaxdp.bellman.bounds import Bracket, bracket, stride
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Process
 from jaxdp.models.propagators import Operator
-from jaxdp.models.reductions import fused_argmax
 from jaxdp.solvers.discounted import Context, Discounted
 from jaxdp.solvers.linear import solve_directly, solve_linear, sweep
 from jaxdp.solvers.loop import Progress
@@ -74,13 +72,10 @@ class Correction(NamedTuple):
     @classmethod
     def of(cls, context: Context, current: Improvement) -> "Correction":
         process, closed = context.process, context.outline.closed
-        anchor = np.int32(0)
-        if process.terminal is not None:
-            anchor = fused_argmax((~process.terminal).astype(np.float32))[1]
         change = current.backed_up - current.values
         rhs = process.pinned(change - jnp.where(closed, current.proof.change.middle, 0))
         deflation = jnp.where(closed, process.constants.discount, 0)
-        return cls(process.under(current.policy), rhs, anchor, deflation)
+        return cls(process.under(current.policy), rhs, context.outline.anchor, deflation)
 
     def operator(self, dtype: Any) -> Operator:
         propagate, deflation = self.chain.propagator(dtype), self.deflation.astype(dtype)
@@ -134,4 +129,4 @@ class ModifiedPolicyIteration(Alternating):
     def evaluate(self, context: Context, current: Improvement, target: Array) -> tuple[Array, Any]:
         equation, count = Correction.of(context, current), context.arguments["sweeps"]
         apply = equation.operator(context.process.dtype)
-        return sweep(apply, equation.rhs, equation.rhs, count)[0], count
+        return stride(current.proof) * sweep(apply, equation.rhs, equation.rhs, count)[0], count

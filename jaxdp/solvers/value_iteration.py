@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.bellman.backup import backup, greedy
-from jaxdp.bellman.bounds import bracket, centred
+from jaxdp.bellman.bounds import bracket, centred, stride
 from jaxdp.models.arrays import Array
 from jaxdp.solvers.discounted import Context, Discounted
 from jaxdp.solvers.loop import Light, Progress
@@ -39,7 +39,8 @@ class ValueIteration(Discounted, Light):
         process, shape = context.process, context.outline
         backed_up = backup(process, iterate.values)
         proof = bracket(process, shape, backed_up, backed_up - iterate.values)
-        values = centred(process, shape.closed, backed_up, proof.level)
+        values = backed_up - (1 - stride(proof)) * (backed_up - iterate.values)
+        values = centred(process, shape.closed, values, proof.level)
         return Iterate(iterate.values, values, proof.shift), context.progress(proof)
 
     def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
