@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxdp.models.arrays import Array
-from jaxdp.models.rows import FULL
+from jaxdp.models.reductions import FULL
 
 _BLOCK = 64
 

@@ -8,8 +8,7 @@ from jax import lax
 from jaxdp.analysis.chain import Chain, Classes
 from jaxdp.analysis.elimination import expected_visits
 from jaxdp.models.arrays import Array
-from jaxdp.models.reductions import gather
-from jaxdp.models.rows import FULL
+from jaxdp.models.reductions import FULL, gather
 from jaxdp.solvers.linear import Operator, solve_linear, when
 
 _ROUNDING = 4 * np.finfo(np.float64).eps
