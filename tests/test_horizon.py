@@ -35,7 +35,7 @@ def test_forest():
 def test_bound_holds_at_every_stage(dtype, staged):
     mdp, (p, r, discount), _ = varied_batch(dtype)
     discount = np.where(discount == 0.5, 1, discount)
-    rng, horizon, terminal = np.random.default_rng(0), 20, np.asarray(mdp.terminal)
+    rng, horizon, terminal = np.random.default_rng(0), 60, np.asarray(mdp.terminal)
     last, rewards, given = rng.normal(size=STATES).astype(dtype), [r] * horizon, None
     if staged:
         given = rng.normal(size=(horizon, STATES, ACTIONS))
@@ -47,21 +47,33 @@ def test_bound_holds_at_every_stage(dtype, staged):
     problem = p, rewards, discount, last * ~terminal
     best, bound = induct(*problem), np.asarray(solution.error_bound)
     assert solution.values.dtype == dtype
+    assert staged or np.median(solution.iterations) < horizon
     assert (abs(np.asarray(solution.values) - best).max((1, 2)) <= bound).all()
     assert ((best - induct(*problem, np.asarray(solution.policy))).max((1, 2)) <= 2 * bound).all()
+
+
+def test_a_turnpike_makes_a_billion_stages_cheap():
+    mdp = problems.forest(discount=[0.9, 1])
+    solution = jaxdp.backward_induction(mdp, 10**9, first_stage_only=True)
+    assert (solution.iterations < 10).all()
+    expected = [[26.244, 29.484, 33.484], 3.24e9 + np.array([-6.39, -2.79, 1.21])]
+    assert (abs(solution.values - expected).max(-1) <= solution.error_bound).all()
+    assert (solution.error_bound < [1e-10, 1e-3]).all()
 
 
 @pytest.mark.filterwarnings("error")
 def test_long_float32_horizons_stay_accurate_and_differentiable():
     def total(reward):
-        mdp = jaxdp.DenseMDP(np.ones((1, 2, 1), np.float32), reward, 1.0)
-        return jaxdp.backward_induction(mdp, 100_000, first_stage_only=True).values[..., 0].sum()
+        # Two states that never meet, so that no turnpike shortens the recursion.
+        stay = np.eye(2, dtype=np.float32)[:, None].repeat(2, axis=1)
+        mdp = jaxdp.DenseMDP(stay, reward, 1.0, reward_per="action")
+        return jaxdp.backward_induction(mdp, 100_000, first_stage_only=True).values[0]
 
-    rewards = np.array([[[0.1, -np.inf]], [[0.1, 0.3]]], np.float32)
+    rewards = np.array([[[0.1, -np.inf], [0, 0]], [[0.1, 0.3], [0, 0]]], np.float32)
     np.testing.assert_allclose(total(rewards[0]), 1e4, rtol=1e-6)
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(total)))(rewards)
     np.testing.assert_allclose(values, [1e4, 3e4], rtol=1e-6)
-    np.testing.assert_array_equal(slopes, [[[1e5, 0]], [[0, 1e5]]])
+    np.testing.assert_array_equal(slopes, [[[1e5, 0], [0, 0]], [[0, 1e5], [0, 0]]])
 
 
 def test_derivatives_of_a_batch_match_differences():

@@ -1,5 +1,6 @@
 """The solver for a finite horizon."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,7 +8,6 @@ import numpy as np
 
 from jaxdp.api.arguments import Request
 from jaxdp.api.sizes import check_rows_fit, static_count
-from jaxdp.execution import map_members
 from jaxdp.execution.batch import Batch
 from jaxdp.execution.failure import mask_failures, raise_on_failure
 from jaxdp.execution.members import absorbing_vmap, as_returned, is_concrete, over_batch
@@ -15,7 +15,7 @@ from jaxdp.execution.solving import WidenIfStalled
 from jaxdp.models.arrays import Array, as_array, is_traced, precision_of
 from jaxdp.models.base import MDP
 from jaxdp.models.validation import batch_axes, describe_member, first
-from jaxdp.solvers.horizon import BackwardInduction
+from jaxdp.solvers.horizon import BackwardInduction, PlainInduction
 from jaxdp.solvers.solution import Solution, Status
 
 
@@ -39,19 +39,25 @@ def _moving_with(value: Array, equal: Array) -> Array:
 _moving_with.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
-def _mend_stalls(solution: Solution, solver: Any, batch: Batch) -> Solution:
-    """Rounding grows with the square of the horizon, and soon outgrows float32."""
+def _solve(solver: Any, batch: Batch) -> Solution:
+    """Rounding grows with the square of the horizon, so float32 may need a second try."""
+    narrow = batch.mdp.dtype == np.float32
+    if is_concrete(batch) or not narrow:
+        solution = over_batch(solver, batch)
+        if not narrow or not (np.asarray(solution.status) == Status.STALLED).any():
+            return solution
+    with jax.enable_x64(True):
+        return over_batch(WidenIfStalled(solver), batch)
 
-    def solve(batch: Batch) -> Solution:
-        with jax.enable_x64(True):
-            return over_batch(WidenIfStalled(solver), batch)
 
+def _solve_differentiably(horizon: int, first_stage_only: bool, batch: Batch) -> Solution:
+    solve = functools.partial(_solve, BackwardInduction(horizon, first_stage_only))
     if is_concrete(batch):
-        stalled = (np.asarray(solution.status) == Status.STALLED).any()
-        return as_returned(solve(batch)) if stalled else solution
-    # The retry is a loop without a derivative, so the first solve supplies that, and only that.
-    exact = absorbing_vmap(solve, batch.with_leaves(jax.lax.stop_gradient(batch.leaves)))
-    return exact.replace(values=_moving_with(exact.values, solution.values))
+        return solve(batch)
+    solution = absorbing_vmap(solve, batch.with_leaves(jax.lax.stop_gradient(batch.leaves)))
+    # The compiler drops the plain recursion unless a derivative needs it.
+    plain = over_batch(PlainInduction(horizon, first_stage_only), batch)
+    return solution.replace(values=_moving_with(solution.values, plain))
 
 
 def backward_induction(
@@ -67,7 +73,8 @@ def backward_induction(
     """The best play over ``horizon`` decisions, for any discount up to 1. Differentiable.
 
     Returns ``values[..., horizon + 1, S]`` and ``policy[..., horizon, S]``, stage 0 first. The
-    error bound is the rounding error, and covers every stage.
+    error bound is the rounding error, and covers every stage. ``iterations`` counts the backups,
+    which stop early once they move all values alike.
 
     Args:
         mdp: The model.
@@ -92,17 +99,15 @@ def backward_induction(
         what = "keeping every stage, without first_stage_only=True,"
         check_rows_fit(what, request, horizon + 1, mdp.dtype.itemsize + 4)
 
-    solver = BackwardInduction(horizon, bool(first_stage_only))
-    fastest = mdp.fastest_form() if jax.default_backend() == "cpu" and not is_traced(mdp) else mdp
-    solution = map_members(solver, fastest, [request.arguments], [request.ranks])
-    if mdp.dtype == np.float32:
-        solution = _mend_stalls(
-            solution, solver, Batch.of(fastest, [request.arguments], [request.ranks])
+    with precision_of(mdp.dtype):
+        on_cpu = jax.default_backend() == "cpu" and not is_traced(mdp)
+        batch = Batch.of(
+            mdp.fastest_form() if on_cpu else mdp, [request.arguments], [request.ranks]
         )
-    solution = solution.replace(labels=mdp.labels)
-    if throw and is_traced(solution.status):
-        with precision_of(mdp.dtype):
-            return mask_failures(solution)
-    if throw:
+        solution = _solve_differentiably(horizon, bool(first_stage_only), batch)
+        if throw and is_traced(solution.status):
+            solution = mask_failures(solution)
+    solution = as_returned(solution).replace(labels=mdp.labels)
+    if throw and not is_traced(solution.status):
         raise_on_failure(solution)
     return solution
