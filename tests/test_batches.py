@@ -110,3 +110,27 @@ def test_one_bad_member_fails_alone_under_jit():
     assert solution.status[2] == Status.INVALID
     assert np.isnan(solution.values[2]).all()
     np.testing.assert_allclose(solution.values[good], OPTIMUM[good].astype(float), atol=2e-3)
+
+
+def test_operators_on_a_batch_have_a_reverse_mode():
+    p, r, values = P.astype("f4"), R.astype("f4"), np.arange(8, dtype="f4")
+    discount = np.array([0.5, 0.9])[:, None]
+
+    def total(rewards, values):
+        return jaxdp.q_values(DenseMDP(p, rewards, discount), values).sum()
+
+    by_reward, by_value = jax.grad(total, (0, 1))(r, values)
+    np.testing.assert_allclose(by_reward, 2)
+    np.testing.assert_allclose(by_value, 1.4 * P.sum((0, 1, 2)), rtol=1e-5)
+
+
+def test_failures_name_the_member_and_the_states():
+    status = np.array([Status.CONVERGED, Status.UNBOUNDED])
+    values = np.array([[0, 0, 0], [0, np.inf, -np.inf]])
+    solution = jaxdp.Solution(
+        values, 0, np.array([0, np.inf]), np.ones(2, int), status == 0, status
+    )
+    message = str(jaxdp.ConvergenceError(solution))
+    assert "1 of 2 members (1)" in message
+    assert "In member 1, state 1 can gain for ever" in message
+    assert "state 2 can only lose for ever" in message

@@ -24,7 +24,7 @@ class Options(TypedDict, total=False):
         devices: Where to solve: a device, a list to spread the work over, or a platform's name,
             such as ``"cpu"`` or ``"gpu"``, for all its devices.
 
-    The last four do not work under ``jit``, ``vmap`` or ``grad``.
+    The last four do not work under ``jit`` or ``vmap``.
     """
 
     tol: Any

@@ -65,3 +65,27 @@ def in_turn(
     shapes = jax.eval_shape(run, count)
     blank = jax.tree.map(lambda x: jnp.zeros((len(members), *x.shape), x.dtype), shapes)
     return lax.fori_loop(np.int32(0), count, store, blank)
+
+
+def nested(function: Callable, batch: Batch, vectorised: bool) -> Any:
+    """All members, by one ``vmap`` or loop for each batch axis.
+
+    Its transpose costs what it does. Picking members by number would add a whole leaf's cotangent
+    for each of them.
+    """
+    if not batch.shape:
+        return function(*batch.operands)
+    (size, *others), varying, shared = batch.shape, {}, {}
+    for place, (leaf, own) in enumerate(zip(batch.leaves, batch.own_shapes, strict=True)):
+        if len(own) > len(others) and own[0] == size:
+            varying[place] = leaf
+        else:
+            shared[place] = leaf[0] if len(own) > len(others) else leaf
+
+    def inner(own: dict[int, Array]) -> Any:
+        leaves = [leaf for _, leaf in sorted((shared | own).items())]
+        return nested(function, batch.with_leaves(leaves), vectorised)
+
+    if vectorised:
+        return jax.vmap(inner)(varying)
+    return lax.map(jax.checkpoint(inner, prevent_cse=False), varying)

@@ -51,7 +51,7 @@ def _solve_batch(algorithm: Algorithm, options: Options, batch: Batch) -> Soluti
     if not is_concrete(batch):
         if asked:
             raise ValueError(
-                f"{asked[0]} does not work under jit, vmap or grad, where the host cannot step in; "
+                f"{asked[0]} does not work under jit or vmap, where the host cannot step in; "
                 "pass the model, or the whole batch, to the solver directly"
             )
         return _solve_traced(algorithm, batch)

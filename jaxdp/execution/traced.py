@@ -5,12 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, auto_axes
 
 from jaxdp.execution.batch import Batch
-from jaxdp.execution.programs import alone, in_turn, together
+from jaxdp.execution.programs import nested
 from jaxdp.execution.schedules import shares_dense_rows, vectorises
 from jaxdp.execution.sharded import Division, OverStates, has_state_axis
 from jaxdp.execution.views import SharedDynamics, Viewing
@@ -36,23 +35,14 @@ def in_one_program(function: Callable, batch: Batch) -> Any:
         return auto_axes(run, out_sharding=NamedSharding(mesh, spec))(batch)
 
 
+_nested = jax.jit(nested, static_argnums=(0, 2))
+
+
 def _on_one_device(function: Callable, batch: Batch) -> Any:
-    if not batch.shape:
-        return alone(function, batch)
-    if not vectorises(batch, jax.default_backend()):
-        return _in_turn(function, batch)
-    if shares_dense_rows(batch):
+    vectorised = vectorises(batch, jax.default_backend())
+    if vectorised and shares_dense_rows(batch):
         function = Viewing(function, SharedDynamics)
-    return _shaped(together(function, batch.take(np.arange(batch.size)), batch.size), batch)
-
-
-def _in_turn(function: Callable, batch: Batch) -> Any:
-    members = jnp.arange(batch.size, dtype=np.int32)
-    return _shaped(in_turn(function, batch, members, np.int32(batch.size)), batch)
-
-
-def _shaped(flat: Any, batch: Batch) -> Any:
-    return jax.tree.map(lambda x: x.reshape(batch.shape + x.shape[1:]), flat)
+    return _nested(function, batch, vectorised)
 
 
 def _mesh(batch: Batch) -> Any:
@@ -105,5 +95,4 @@ def _over_states(function: Callable, batch: Batch, mesh: Any) -> Any:
 
     divided = [*has_state_axis(batch.mdp), *[False] * len(batch.leaves)]
     batch = batch.with_leaves(list(map(place, batch.leaves, batch.own_shapes, divided)))
-    run = _in_turn if batch.shape else alone
-    return constrain(run(Viewing(function, OverStates, (division,)), batch))
+    return constrain(_nested(Viewing(function, OverStates, (division,)), batch, False))

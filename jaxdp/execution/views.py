@@ -55,12 +55,12 @@ class SharedProcess(TableProcess):
         return False
 
     def _restrict(self, policy: Array, constants: Constants) -> Process:
-        chain = self.table.under(policy)
-        if self.num_actions > 1:
-            if policy.ndim == 1:
-                policy = (policy[:, None] == np.arange(self.num_actions)).astype(self.dtype)
-            chain = dataclasses.replace(chain, rows=MixedRows(self.table.rows, policy))
-        return SharedProcess(constants, chain)
+        rows, weights = self.table.rows, policy
+        if policy.ndim == 1:
+            weights = (policy[:, None] == np.arange(self.num_actions)).astype(self.dtype)
+        # Mixed rows are already a chain, which `Block.under` leaves as it is.
+        lazy = rows if isinstance(rows, MixedRows) else MixedRows(rows, weights)
+        return SharedProcess(constants, dataclasses.replace(self.table, rows=lazy).under(policy))
 
 
 class SharedDynamics(View):
