@@ -39,15 +39,13 @@ def with_derivative(
     places = [place for place, leaf in enumerate(batch.leaves) if is_traced(leaf)]
     if not places:
         return solve(mdp, arguments)
-    concrete = _substituted(batch, places, [None] * len(places))
-    own = None if is_traced(mdp) else mdp
-    dtype, influential = mdp.dtype, _influential(mdp, arguments)
+    restore, dtype = _restorer(mdp, batch, places), mdp.dtype
+    influential = _influential(mdp, arguments)
 
     @jax.custom_jvp
     def solved(*leaves: Array) -> Solution:
-        model, arguments = _sharpened(_substituted(concrete, places, leaves)).operands
         with precision_of(dtype):
-            return solve(own or model, arguments).replace(labels=None)
+            return solve(*restore(leaves)).replace(labels=None)
 
     @functools.partial(solved.defjvp, symbolic_zeros=True)
     def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Solution, Solution]:
@@ -61,29 +59,36 @@ def with_derivative(
             zeros = jax.tree.map(lambda x: zero_from_primal(x, symbolic_zeros=True), solution)
             if not moving:
                 return solution, zeros
-            now = _sharpened(_substituted(concrete, places, primals))
-            _check_rule(solution, now.operands[1])
-            found = _tangents(
-                now, _fastest(own or now.mdp), solution, tuple(moving), list(moving.values())
-            )
+            model, given = restore(primals)
+            _check_rule(solution, given)
+            now = Batch.of(model, [given], [ranks])
+            found = _tangents(now, _fastest(model), solution, tuple(moving), [*moving.values()])
             return solution, zeros.replace(**found)
 
     with precision_of(dtype):
         return solved(*(batch.leaves[place] for place in places)).replace(labels=mdp.labels)
 
 
+def _restorer(mdp: MDP, batch: Batch, places: list[int]) -> Callable[..., tuple[MDP, Arguments]]:
+    """What puts leaves back at ``places``, keeping all that the model has derived from the rest."""
+    names = [name for name in mdp._ARRAYS if is_traced(vars(mdp)[name])]
+    rest = _substituted(batch, places, [None] * len(places))
+    template = mdp._with(**dict.fromkeys(names)) if names else mdp
+
+    def restore(leaves: Sequence[Array]) -> tuple[MDP, Arguments]:
+        model, arguments = _substituted(rest, places, leaves).operands
+        fields = {name: vars(model)[name] for name in names}
+        # Under an eager `grad` a traced discount is known again, and may spare compiling γ = 1.
+        if "_complement" in fields and not is_traced(model._complement):
+            fields["maybe_undiscounted"] = bool((np.asarray(model._complement) == 0).any())
+        return template._with(**fields) if fields else template, arguments
+
+    return restore
+
+
 def _substituted(batch: Batch, places: Sequence[int], leaves: Sequence[Array]) -> Batch:
     new = dict(zip(places, leaves, strict=True))
     return batch.with_leaves([new.get(place, leaf) for place, leaf in enumerate(batch.leaves)])
-
-
-def _sharpened(batch: Batch) -> Batch:
-    """Under an eager `grad` a traced discount is known again, and may spare compiling γ = 1."""
-    mdp, arguments = batch.operands
-    if is_traced(mdp._complement) or not (np.asarray(mdp._complement) > 0).all():
-        return batch
-    structure = jax.tree.structure((mdp._with(maybe_undiscounted=False), arguments))
-    return Batch(batch.leaves, structure, batch.ranks)
 
 
 def _fastest(mdp: MDP) -> MDP:
