@@ -24,6 +24,7 @@ SUITES = [
     "limits",
     "scaling",
     "horizons",
+    "undiscounted",
     "gradients",
     "sweeps",
     "experience",

@@ -58,7 +58,9 @@ class Case:
             arrays["rewards"][states] = 0
             arrays["successors"][states] = states[:, None, None]
             arrays["probabilities"][states] = np.arange(arrays["successors"].shape[-1]) == 0
-        return cls(**arrays, discount=np.array(mdp.discount)[()], **settings)
+        discount = np.array(mdp.discount)  # a model repeats it for each member
+        discount = discount.flat[0] if np.ptp(discount) == 0 else discount
+        return cls(**arrays, discount=discount, **settings)
 
     def model(self) -> Any:
         """Build the jaxdp model."""

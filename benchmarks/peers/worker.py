@@ -92,18 +92,20 @@ class Worker:
         # Tabulating a function model, for a peer that needs a table, is part of solving it.
         tabulates = case.inventory is not None and not peer.takes_functions
         case, once = timed(case.tabulated) if tabulates else (case, 0.0)
+        # Padded rows are jaxdp's own format, and a CSR matrix of the same rows is the peer's.
+        charged = not (peer.convert is Case.csr and self.case.successors is not None)
         if case.shares_dynamics:
             if peer.convert not in self.converted:
                 self.converted = {peer.convert: timed(peer.convert, case.member(0))}
             data, converting = self.converted[peer.convert]
-            once += converting
+            once += charged * converting
 
         solving, building, values = 0.0, 0.0, []
         for index in range(min(case.num_members, MAX_MEMBERS)):
             member = case.member(index)
             if not case.shares_dynamics:
                 data, converting = timed(peer.convert, member)
-                building += converting
+                building += charged * converting
             solve, seconds = timed(peer.build, data, member, **knobs)
             building += seconds
             result, seconds = self._solve(solve, capped=case.num_members == 1)
