@@ -88,6 +88,7 @@ class InPlaceIteration(Discounted):
             met = delta < context.arguments["theta"]
             progress = progress._replace(
                 error=proof.error + abs(proof.shift) + proof.change.magnitude,
+                scale=norm(values),
                 residual=delta,
                 verdict=jnp.where(met, np.int32(Status.CONVERGED), np.int32(Status.RUNNING)),
             )
