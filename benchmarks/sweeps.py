@@ -83,9 +83,9 @@ def jobs(options: Options) -> dict[str, Callable[[], dict]]:
     return {
         "mazes": partial(compare, maze, mazes, _axes(40, 25, 2 * scale)),
         "jax-build": partial(
-            compare, drawn_in_jax, jax.vmap(drawn_in_jax), {"seed": np.arange(800 * scale)}
+            compare, drawn_in_jax, jax.vmap(drawn_in_jax), {"seed": np.arange(400 * scale)}
         ),
-        "numpy-build": partial(compare, drawn_in_numpy, stacked, {"seed": range(200 * scale)}),
+        "numpy-build": partial(compare, drawn_in_numpy, stacked, {"seed": range(100 * scale)}),
         "sweep-memory": partial(in_fresh_process, _memory, 10 * scale),
     }
 

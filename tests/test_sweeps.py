@@ -15,9 +15,11 @@ import pytest
 
 import jaxdp
 from jaxdp import Status, archive, problems
-from jaxdp.sweeps import SweepResult, building, sweep
+from jaxdp.sweeps import SweepResult, building
 from tests import reference
 
+# Quicker to compile than the default, which the example runs.
+sweep = functools.partial(jaxdp.sweep, solver=jaxdp.value_iteration)
 ROOT = Path(__file__).parents[1]
 DISCOUNTS = np.linspace(0.5, 0.99, 16)
 CHANCES = np.linspace(0.1, 0.8, 8)

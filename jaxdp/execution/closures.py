@@ -20,7 +20,8 @@ def without_closures(mdp: MDP) -> MDP:
     if not (isinstance(mdp, FunctionMDP) and tracing()):
         return mdp
     index, types = jax.ShapeDtypeStruct((), np.int32), mdp._member_types()
-    functions, enclosed = {}, {}
+    functions: dict[str, Any] = {}
+    enclosed = {}
     with precision_of(mdp.dtype):
         for name, count in _INDICES.items():
             if (function := getattr(mdp._rule, name)) is not None:

@@ -99,11 +99,12 @@ def _process(mdp: MDP) -> Process:
         action = jnp.where(used[state, action], action, gather(action_of, stand_in))
         return rule.step(stand_in, action, own)
 
+    ends = rule.terminal
     guarded = dataclasses.replace(
         rule,
         step=step,
         feasible=lambda state, action, params: params[1][state, action],
-        terminal=rule.terminal and (lambda state, params: rule.terminal(state, params[0])),
+        terminal=None if ends is None else lambda state, params: ends(state, params[0]),
     )
     params = mdp._params, allowed, used, state_of, action_of
     return generate(guarded, params, mdp._discount, mdp._complement)

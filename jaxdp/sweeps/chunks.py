@@ -42,8 +42,10 @@ class Chunker:
         queue.pieces.append(piece)
         queue.entries += (entries := size * piece.mdp.sweep_entries)
         self._entries += entries
-        slow = not queue.settled and queue.seconds > _BUILD_SECONDS
-        if slow or len(queue.pieces) == queue.length:
+        count = len(queue.pieces)
+        # Only at a power of two, so that the next sweep is likely to find its program compiled.
+        slow = not queue.settled and queue.seconds > _BUILD_SECONDS and count.bit_count() == 1
+        if slow or count == queue.length:
             yield self._take(queue)
         while self._entries > _WAITING_ENTRIES:
             yield self._take(max(self._queues.values(), key=lambda queue: queue.entries))

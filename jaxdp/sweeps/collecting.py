@@ -126,5 +126,6 @@ def _assembled(name: str, parts: list[Rows], count: int) -> np.ndarray:
         table.fill(blank)
     while parts:
         members, rows = parts.pop()
-        table[members, *map(slice, rows.shape[1:])] = rows
+        corner: Any = members, *map(slice, rows.shape[1:])
+        table[corner] = rows
     return table

@@ -1,5 +1,6 @@
 """Running ``build`` under ``vmap``, for the batch that stacking its plain models would give."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,7 +66,7 @@ class Vectoriser:
                 leaf.reshape(leaf.shape[box.ndim :]) if set(leaf.shape[: box.ndim]) == {1} else leaf
                 for leaf in batched
             )
-            mdp = jax.tree.structure(found[0]).unflatten(map(adopt, shared))
+            mdp = jax.tree.unflatten(jax.tree.structure(found[0]), map(adopt, shared))
             discount, complement = (
                 np.broadcast_to(x, box.shape) for x in (mdp._discount, mdp._complement)
             )
@@ -199,4 +200,4 @@ def agree(vectorised: MDP, plain: MDP) -> bool:
         typical = np.median(np.append(abs(b[np.isfinite(b) & (b != 0)]), 0))
         return np.allclose(a, b, rtol=unit, atol=unit * typical, equal_nan=True)
 
-    return structure == plain_structure and all(map(close, ours, theirs))
+    return operator.eq(structure, plain_structure) and all(map(close, ours, theirs))
