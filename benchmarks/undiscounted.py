@@ -12,17 +12,17 @@ TARGET = 2
 CAP = 300.0
 SIDES = {"shortest-path-small": 300, "shortest-path": 1000}
 METHODS = [
+    "topological",
     "optimistic_value_iteration",
     "interval_iteration",
     "sound_value_iteration",
-    "topological",
 ]
 
 
 def run(side: int, options: Options) -> dict:
     side //= 30 if options.quick else 1
     case = Case.of(problems.maze(side, side, discount=1.0), tol=1e-4, criterion="total")
-    methods = METHODS if options.all_settings else METHODS[:1]
+    methods = METHODS if options.all_settings else METHODS[:2]
     settings = [Setting("Storm", method) for method in methods]
     return race(case, settings, options, cap=CAP) | {"target": TARGET}
 

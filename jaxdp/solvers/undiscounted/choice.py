@@ -30,7 +30,7 @@ def for_any_discount(algorithm: Algorithm, mdp: MDP, twin: Algorithm | None = No
     discount = mdp.exact_discount()
     if not is_traced(discount) and (discount == 1).all():
         return twin
-    return (LightEither if isinstance(algorithm, Light) else Either)(algorithm, twin)
+    return LightEither(algorithm, twin) if isinstance(algorithm, Light) else Either(algorithm, twin)
 
 
 class Iterate(NamedTuple):

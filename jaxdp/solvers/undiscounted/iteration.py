@@ -194,7 +194,8 @@ class Sweeping(Undiscounted):
     """Value iteration."""
 
     def allowance(self, context: Context, depth: Array) -> Array | None:
-        return 1000 + 8 * depth
+        # Without gains no value runs away upwards, so patience delays no error.
+        return 1000 + depth * jnp.where(fused_max(context.rewards.highest) > 0, 8, 32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,7 +203,7 @@ class Modified(Sweeping):
     """Modified policy iteration, with the caller's number of sweeps if there is one."""
 
     def sweep(self, context: Context, iterate: Iterate) -> tuple[Array, Array | int]:
-        count = context.arguments.get("sweeps", jnp.int32(64))
+        count = context.arguments.get("sweeps", jnp.int32(32))
         chain = Quotient(context.process, iterate.structure).chain(iterate.backup.plan)
         return iterate.values + chain.sweep(
             iterate.backup.planned - iterate.values, count
@@ -214,4 +215,4 @@ class Fastest(Modified):
     """Policy iteration from the start where a factorisation costs little."""
 
     def allowance(self, context: Context, depth: Array) -> Array | None:
-        return None if context.process.num_states <= 512 else 256 + 8 * depth
+        return None if context.process.num_states <= 512 else super().allowance(context, depth)
