@@ -9,7 +9,7 @@ from benchmarks.race import Options, peer_table, race, race_table
 from jaxdp import problems
 
 TARGET = 2
-CAP = 300.0
+CAP = 45.0
 SIDES = {"shortest-path-small": 300, "shortest-path": 1000}
 METHODS = [
     "topological",
