@@ -82,6 +82,7 @@ def race(
     solution, first_call = timed(lambda: solver(case, mdp))
     warm = best_time(lambda: solver(case, mdp), options.seconds, 2 if first_call < 5 else 1)
     mdp = None
+    timed(case.model)  # building compiles too, and its cache was cleared above
     from_arrays = best_time(lambda: solver(case, case.model()), options.seconds)
     truth, verdict = check(case, solution)
     return {
