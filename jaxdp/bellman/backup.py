@@ -22,7 +22,8 @@ def action_values(process: Process, values: Array) -> Array:
 
 def backup(process: Process, values: Array | None) -> Array:
     """``[S] -> [S]``: max_a (r + γ P v). None stands for zeros, and reads no transitions."""
-    return process.map_blocks(lambda block: fused_max(_lookahead(process, block, values)))
+    best = process.map_blocks(lambda block: fused_max(_lookahead(process, block, values)))
+    return lax.optimization_barrier(best)  # or XLA repeats the sweep for each use
 
 
 def greedy(

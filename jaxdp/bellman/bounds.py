@@ -80,8 +80,9 @@ def unit_roundoff(dtype: object) -> float:
 def backup_rounding(process: Process, magnitude: Array, largest_reward: Array) -> Array:
     """The most that rounding moves one backup whose input and output are within ``magnitude``.
 
-    A row's sum and its normalisation each round once a term, and a tie may cost two ulps. Only rewards of actions that compete
-    for the maximum matter, so a huge penalty on the others costs no accuracy.
+    A row's sum and its normalisation each round once a term, and a tie may cost two ulps. Only the
+    rewards of actions that compete for the maximum matter, so a huge penalty on the others costs no
+    accuracy.
     """
     terms, cancellation = process.constants.terms, process.constants.cancellation
     rewards = jnp.minimum(largest_reward, 2 * magnitude) + cancellation

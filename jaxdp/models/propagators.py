@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxdp.models.arrays import Array
-from jaxdp.models.reductions import dense_product, fused_sum, sparse_product
+from jaxdp.models.reductions import contract, fused_sum, sparse_product
 from jaxdp.models.rows import DenseRows, Rows, SparseRows
 
 Operator = Callable[[Array], Array]
@@ -36,8 +36,8 @@ def with_diagonals(rows: Rows) -> Rows:
 def propagator(rows: Rows, weights: Array, dtype: Any) -> Operator:
     """x ↦ weights · P x in ``dtype``, for rows of all S states and one action."""
     if isinstance(rows, DenseRows):
-        matrix = (weights[:, None, None] * rows.probabilities).astype(dtype)
-        return lambda x: dense_product(matrix, x)[:, 0]
+        matrix = (weights[:, None] * rows.probabilities[:, 0]).astype(dtype)
+        return functools.partial(contract, "st,t->s", matrix)
     if not isinstance(rows, SparseRows) or rows.overflow is not None:
         return lambda x: (weights * rows.expect(x.astype(weights.dtype))[:, 0]).astype(dtype)
     if rows.offsets is None:

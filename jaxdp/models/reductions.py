@@ -110,17 +110,18 @@ def sparse_product(weights: Array, indices: Array, vector: Array) -> Array:
     return functools.reduce(jnp.add, terms)
 
 
-def dense_product(matrix: Array, vector: Array) -> Array:
-    """``[n, A, S], [S] -> [n, A]``, at full precision."""
-    if matrix.size < 1 << 12 or jax.default_backend() != "cpu":
-        return jnp.einsum("sat,t->sa", matrix, vector, precision=FULL)
-    # Inside a loop, JAX 0.12 runs one matrix-vector product at a third of the speed of several.
-    rows = matrix.size // len(vector)
-    parts = next((parts for parts in range(2, 32) if rows % parts == 0), None)
-    if parts is None:
-        return jnp.einsum("sat,kt->sak", matrix, jnp.stack([vector] * 2), precision=FULL)[..., 0]
-    stacked, vectors = matrix.reshape(parts, -1, len(vector)), jnp.stack([vector] * parts)
-    return jnp.einsum("prt,pt->pr", stacked, vectors, precision=FULL).reshape(matrix.shape[:2])
+def contract(subscripts: str, *operands: Array) -> Array:
+    """``einsum`` at full precision.
+
+    An accelerator must be asked for it. A CPU always has it, and asking stops JAX 0.12 from
+    vectorising.
+    """
+    einsum = functools.partial(jnp.einsum, subscripts)
+    return lax.platform_dependent(
+        *operands,
+        cpu=functools.partial(einsum, precision=lax.Precision.DEFAULT),
+        default=functools.partial(einsum, precision=FULL),
+    )
 
 
 def choose(array: Array, actions: Array) -> Array:

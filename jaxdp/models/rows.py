@@ -9,15 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import register_dataclass
 
 from jaxdp.models.arrays import Array
-from jaxdp.models.reductions import (
-    FULL,
-    choose,
-    dense_product,
-    fused_max,
-    fused_sum,
-    gather,
-    sparse_product,
-)
+from jaxdp.models.reductions import choose, contract, fused_max, fused_sum, gather, sparse_product
 
 
 class Rows(Protocol):
@@ -51,7 +43,7 @@ class DenseRows:
     probabilities: Array  # [n, A, S]
 
     def expect(self, values: Array) -> Array:
-        return dense_product(self.probabilities, values)
+        return contract("sat,t->sa", self.probabilities, values)
 
     def highest(self, values: Array) -> Array:
         return fused_max(jnp.where(self.probabilities > 0, values, -jnp.inf))
@@ -69,7 +61,7 @@ class DenseRows:
         return DenseRows(choose(self.probabilities, actions))
 
     def mix(self, weights: Array) -> Rows:
-        mixed = jnp.einsum("sa,sat->st", weights, self.probabilities, precision=FULL)
+        mixed = contract("sa,sat->st", weights, self.probabilities)
         return DenseRows(mixed[:, None])
 
 

@@ -52,6 +52,8 @@ def _lu_cost(process: Process) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Adaptive(Discounted, Light):
+    light_throughout = True
+
     def prepare(self, process: Process, arguments: Arguments) -> Context:
         return super().prepare(process.for_many_policies(), arguments)
 

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from jaxdp.bellman.bounds import Bracket, Outline, centred, outline, ranges
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Process
@@ -28,11 +26,9 @@ class Context(NamedTuple):
 
     def progress(self, proof: Bracket, sweeps: Array | float = 1.0) -> Progress:
         # In exact arithmetic the residual falls within this many steps of any method here.
-        horizon = 1 / self.process.constants.complement
-        patience = 20 + horizon * (2 + jnp.log(horizon))
-        return Progress(
-            proof.error, proof.rounding, proof.scale, proof.change.radius, patience, sweeps
-        )
+        patience = 20 + 16 / self.process.constants.complement
+        residual = proof.change.radius
+        return Progress(proof.error, proof.rounding, proof.scale, residual, patience, sweeps)
 
 
 class Discounted(Algorithm):

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxdp.bellman.bounds import unit_roundoff
 from jaxdp.models.arrays import Array
-from jaxdp.models.reductions import FULL, fused_max
+from jaxdp.models.reductions import contract, fused_max
 
 T = TypeVar("T")
 Operator = Callable[[Array], Array]
@@ -68,7 +68,7 @@ def bicgstab(
     """The best correction that BiCGStab (van der Vorst, 1992) finds, and the steps it took."""
 
     def dot(a: Array, b: Array) -> Array:
-        return jnp.dot(a, b, precision=FULL)
+        return contract("s,s->", a, b)
 
     # Scaled to 1, so that tiny right-hand sides do not underflow in the inner products.
     size = jnp.maximum(norm(residual), np.finfo(residual.dtype).tiny)

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -65,6 +65,9 @@ class Light(Algorithm):
     What cannot be in a kernel, such as an LU factorisation, goes into an occasional `heavy_step`.
     """
 
+    #: Whether `prepare`, `init` and `answer` fit in a kernel too, and the first step is light.
+    light_throughout: ClassVar[bool] = False
+
     @abc.abstractmethod
     def light_step(self, context: Any, iterate: Any, target: Array) -> tuple[Any, Progress]: ...
 
@@ -96,6 +99,11 @@ def default_tolerance(scale: Array, rounding: Array, dtype: Any) -> Array:
         (1e-6 * jnp.minimum(scale, 1), 1e-6) if dtype == np.float64 else (1e-5 * scale, 1e-4)
     )
     return jnp.maximum(aim, jnp.minimum(2 * rounding, limit * scale))
+
+
+def _unfinished(carry: tuple) -> Array:
+    """Of a state and the sweeps that are left."""
+    return (carry[0].status == Status.RUNNING) & (carry[1] > 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,31 +139,28 @@ class Run:
         """Step until the end, or until the work of about ``sweeps`` backups is done."""
         algorithm = self.algorithm
 
-        def unfinished(carry: tuple) -> Array:
-            return (carry[0].status == Status.RUNNING) & (carry[1] < sweeps)
-
         def one_step(carry: tuple[State, Array]) -> tuple[State, Array]:
             state, cost = self.step(carry[0])
-            return state, carry[1] + cost
-
-        start = (state, jnp.float32(0))
-        if not (isinstance(algorithm, Light) and self.process.fits_one_kernel):
-            return lax.while_loop(unfinished, one_step, start)[0]
-
-        def light_step(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
-            state, cost = self.step(carry[0], algorithm.light_step)
-            return state, carry[1] + cost, algorithm.needs_heavy_step(state.iterate)
-
-        @as_one_kernel
-        def light_steps(state: State, spent: Array) -> tuple[State, Array]:
-            carry = (state, spent, np.False_)
-            return lax.while_loop(lambda c: unfinished(c) & ~c[2], light_step, carry)[:2]
+            return state, carry[1] - cost
 
         def stretch(carry: tuple[State, Array]) -> tuple[State, Array]:
-            iterate = algorithm.heavy_step(self.context, carry[0].iterate)
-            return light_steps(carry[0]._replace(iterate=iterate), carry[1])
+            iterate = cast(Light, algorithm).heavy_step(self.context, carry[0].iterate)
+            return as_one_kernel(self.light_steps)(carry[0]._replace(iterate=iterate), carry[1])
 
-        return lax.while_loop(unfinished, stretch, start)[0]
+        body = (
+            stretch if isinstance(algorithm, Light) and self.process.fits_one_kernel else one_step
+        )
+        return lax.while_loop(_unfinished, body, (state, jnp.float32(sweeps)))[0]
+
+    def light_steps(self, state: State, left: Array) -> tuple[State, Array]:
+        """Until a heavy step is needed, or the budget is spent; also returns what is left of it."""
+        algorithm = cast(Light, self.algorithm)
+
+        def step(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
+            state, cost = self.step(carry[0], algorithm.light_step)
+            return state, carry[1] - cost, algorithm.needs_heavy_step(state.iterate)
+
+        return lax.while_loop(lambda c: _unfinished(c) & ~c[2], step, (state, left, np.False_))[:2]
 
     def finish(self, state: State) -> Solution:
         fields = self.algorithm.answer(self.context, state.iterate)
@@ -226,3 +231,19 @@ def run_to_end(
 ) -> Solution:
     run = Run.of(algorithm, process, arguments, dtype)
     return run.finish(run.advance(run.start()))
+
+
+def can_attempt(algorithm: Algorithm, process: Process) -> bool:
+    return isinstance(algorithm, Light) and algorithm.light_throughout and process.fits_one_kernel
+
+
+def attempt(
+    algorithm: Algorithm, process: Process, arguments: Arguments, sweeps: Array
+) -> Solution:
+    """A whole run in one kernel. It is left RUNNING if it needs a heavy step or more sweeps."""
+
+    def whole() -> Solution:
+        run = Run.of(algorithm, process, arguments, process.dtype)
+        return run.finish(run.light_steps(run.start(), sweeps)[0])
+
+    return as_one_kernel(whole)()

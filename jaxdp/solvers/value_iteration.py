@@ -29,6 +29,8 @@ class Iterate(NamedTuple):
 class ValueIteration(Discounted, Light):
     """Stops on the span of the change, and answers with the middle of the bracket."""
 
+    light_throughout = True
+
     def init(self, context: Context) -> Iterate:
         values = _start(context, centre=True)
         return Iterate(values, values, jnp.zeros((), values.dtype))
@@ -52,6 +54,8 @@ class ValueIteration(Discounted, Light):
 @dataclasses.dataclass(frozen=True)
 class TextbookValueIteration(Discounted, Light):
     """Stops when no value changes by ``theta`` or more, and answers with the plain iterate."""
+
+    light_throughout = True
 
     @property
     def stops_on_tolerance(self) -> bool:
