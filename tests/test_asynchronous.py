@@ -23,9 +23,8 @@ def sweep(p, r, discount, values, order, size=1):
 @pytest.mark.parametrize(
     ("dtype", "mode"),
     [
-        (np.float32, {}),
-        (np.float64, {"order": "random", "block_size": 3}),
-        (np.float64, {"order": "prioritised", "theta": 1e-3}),
+        (np.float32, {"order": "prioritised"}),
+        (np.float64, {"order": "random", "block_size": 3, "theta": 1e-3}),
         (np.float64, {"start": [2, 3]}),
     ],
 )

@@ -161,7 +161,9 @@ class BackwardInduction:
         if not self.first_stage_only:
             values = jnp.broadcast_to(last.astype(dtype), (self.horizon + 1, len(last)))
             tables = values, jnp.zeros((self.horizon, len(last)), np.int32)
-        end = Stage(jnp.int32(self.horizon), last, policy, tables, *[zero] * 5, scale=norm(last))
+        end = Stage(
+            jnp.int32(self.horizon), last, policy, tables, zero, zero, zero, zero, zero, norm(last)
+        )
         if not self.horizon:
             return end
         shape, rewards = outline(process), arguments.get("rewards")

@@ -39,7 +39,7 @@ class InPlaceSweep:
     def __call__(
         self, process: Process, arguments: Arguments, values: Array, count: Array
     ) -> Array:
-        order = arguments.get("order", process.states())
+        order: Array = arguments.get("order", process.states())
         order = order.clip(0, process.num_states - 1)  # unchecked if it was traced
         if self.order == "random":
             order = jax.random.permutation(random_key(arguments, count), order)
