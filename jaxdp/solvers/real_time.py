@@ -40,7 +40,7 @@ class Walk(NamedTuple):
 def _begin(process: Process, arguments: Arguments, values: Array) -> Walk:
     # Enough trajectories that they cost about as much as the backup that checks them.
     starts = arguments["start"].clip(0, process.num_states - 1)
-    positions = jnp.resize(starts, [min(1024, 1 + process.num_states // (4 * _MOVES))])
+    positions = jnp.resize(starts, (min(1024, 1 + process.num_states // (4 * _MOVES)),))
     return Walk(values, jnp.zeros(process.num_states, bool).at[starts].set(True), positions)
 
 
