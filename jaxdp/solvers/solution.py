@@ -94,7 +94,8 @@ class Solution:
             return f"Solution(values={shape})"
         converged = np.asarray(self.converged)
         count = f"{converged.sum()} of {converged.size}" if converged.ndim else converged
+        bound, iterations = (np.asarray(x).max() for x in (self.error_bound, self.iterations))
         return (
             f"Solution(values={shape}, converged={count}, "
-            f"error_bound={np.max(self.error_bound):.2g}, iterations={np.max(self.iterations)})"
+            f"error_bound={bound:.2g}, iterations={iterations})"
         )
