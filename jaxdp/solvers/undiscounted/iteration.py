@@ -97,7 +97,8 @@ class Undiscounted(Algorithm):
         else:
             sweeping = iterate.sweeps < allowance
             iterate = when(~sweeping, evaluate, when(sweeping, sweep_once, iterate))
-        values = quotient.level(iterate.values)
+        # A start that is right to rounding can only get worse.
+        values = jnp.where(before.residual.settled, before.values, quotient.level(iterate.values))
         backup, residual = _examine(context, quotient, values, iterate.backup.plan)
         exact = ~sweeping & (norm(backup.previous - values) <= residual.rounding)
         iterate = iterate._replace(
