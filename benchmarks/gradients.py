@@ -54,7 +54,7 @@ def _memory(states: int) -> dict:
     with jax.enable_x64(True):
         base = problems.garnet(states, 2, 2, sparse=True)
         solver = partial(jaxdp.value_iteration, theta=1e-3)
-        for discount in 0.5, 0.5, 0.97:  # the first call compiles
+        for discount in 0.93, 0.93, 0.99:  # the first call compiles
             value = partial(_mean_value, solver, base.replace(discount=discount))
             reset_peak()
             solution = jax.block_until_ready(jax.grad(value, has_aux=True)(base.rewards))[1]
