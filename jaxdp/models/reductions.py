@@ -25,7 +25,12 @@ FULL = lax.Precision.HIGHEST
 
 def gather(array: Array, indices: Array) -> Array:
     """``array[indices]`` for indices known to be in range."""
-    return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    # Not jnp's indexing, which in JAX 0.10 refuses an array that a `shard_map` closes over.
+    indices = jnp.asarray(indices)
+    rest = tuple(range(indices.ndim, indices.ndim + array.ndim - 1))
+    numbers = lax.GatherDimensionNumbers(rest, (0,), (0,))
+    sizes = (1, *array.shape[1:])
+    return lax.gather(array, indices[..., None], numbers, sizes, mode="promise_in_bounds")
 
 
 def _fold(combine: Callable[[Array, Array], Array], identity: float, array: Array) -> Array:

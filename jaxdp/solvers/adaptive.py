@@ -6,7 +6,8 @@
    that is used: LU for a small model, else BiCGStab. Each time BiCGStab loses to sweeps it waits
    twice as long, and LU stands in if the matrix fits.
 3. While convergence is slow, ties go to each action in turn. News of a distant reward then spreads
-   in every direction, and not just against the first action.
+   in every direction, and not just against the first action. A slow episodic model also restarts
+   from a lower bound, where states without news stay exactly tied.
 """
 
 import dataclasses
@@ -90,10 +91,12 @@ class Adaptive(Discounted, Light):
         rate = jnp.exp(jnp.log(shrunk) / (2 * pairs)).clip(0.01, slowest)
         rate = jnp.where(iterate.solved, iterate.rate, rate)
 
+        restart = (iterate.turn == 0) & (rate > 0.9) & _may_restart(context, current)
+        lowest = current.proof.change.low / process.constants.complement
         favoured = process.pinned(jnp.full_like(current.policy, iterate.turn % process.num_actions))
-        current = current.after(context, before * x, favoured)
+        current = current.after(context, jnp.where(restart, lowest, before * x), favoured)
         after = current.residual(context)
-        turn = iterate.turn + (after > before / 4)
+        turn = iterate.turn + (restart | (after > before / 4))
         settled = after <= 2 * before * shrunk
         run = (iterate.run * jnp.where(settled, 2, 0.5)).clip(_SHORT_RUN, _LONG_RUN)
 
@@ -112,6 +115,12 @@ class Adaptive(Discounted, Light):
 
     def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
         return iterate.current.answer(context)
+
+
+def _may_restart(context: Context, current: Improvement) -> Array:
+    """Whether there are costs to pay until an end, and no start that the caller chose."""
+    unguided = "initial_values" not in context.arguments and context.process.num_actions > 1
+    return unguided & ~context.outline.closed & (current.proof.change.low < 0)
 
 
 def _sweeps_to_shrink(factor: Array, rate: Array) -> Array:
