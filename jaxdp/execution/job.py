@@ -26,6 +26,7 @@ from jaxdp.solvers.loop import Algorithm
 from jaxdp.solvers.solution import Solution, Status
 
 _ONE_STEP = 1e-6  # sweeps
+_LEAST_SHARE = 0.05  # seconds
 _RUNNING, _STALLED = int(Status.RUNNING), int(Status.STALLED)
 _FIELDS = [field.name for field in dataclasses.fields(Solution) if field.name != "labels"]
 
@@ -113,14 +114,17 @@ class Job:
                     return
                 group = queue.popleft()
             count = len(group.members)
-            sweeps = pace.sweeps(schedule.cost(count), deadline.remaining)
+            # Slow groups must not use up the time of those that wait.
+            left = deadline.remaining
+            share = max(left / (1 + len(queue) // schedule.workers), min(left, _LEAST_SHARE))
+            sweeps = pace.sweeps(schedule.cost(count), share)
             sweeps = schedule.agreed(min(sweeps, schedule.longest_slice(count, group.spent)))
             if not sweeps and self._advanced:
                 return
             sweeps, started = max(sweeps, _ONE_STEP), time.perf_counter()
             state, solution = self._slice(group, sweeps)
             status = np.asarray(solution.status).reshape(-1)[:count]
-            busy = schedule.cost(np.count_nonzero(status == _RUNNING))
+            busy = schedule.cost(int(np.count_nonzero(status == _RUNNING)))
             pace.observe(
                 busy * sweeps, schedule.cost(count) * sweeps, time.perf_counter() - started
             )

@@ -38,7 +38,7 @@ def over_batch(function: Callable, batch: Batch) -> Any:
         return in_one_program(function, batch)
     placement = Placement.of(batch)
     if not batch.shape:
-        return placement.schedules[0].run(function, np.zeros(1, int))
+        return placement.over_states(placement.schedules[0].run(function, np.zeros(1, int)))
 
     def run(task: tuple[Schedule, np.ndarray]) -> tuple[np.ndarray, Any]:
         schedule, members = task
@@ -50,7 +50,7 @@ def over_batch(function: Callable, batch: Batch) -> Any:
     table = None
     for numbers, results in in_parallel(run, tasks) if threaded else map(run, tasks):
         table = store_rows(table, batch.size, numbers, results)
-    return placement.gathered(table)
+    return placement.over_states(placement.gathered(table))
 
 
 def absorbing_vmap(run: Callable[[Batch], Any], batch: Batch) -> Any:
@@ -84,4 +84,4 @@ def as_returned(results: Any) -> Any:
     wide = [x for x in leaves if x.dtype == np.float64]
     truncated = wide and not jax.config.jax_enable_x64
     to_numpy = truncated and getattr(wide[0], "is_fully_addressable", True)
-    return structure.unflatten(map(np.asarray if to_numpy else adopt, leaves))
+    return jax.tree.unflatten(structure, map(np.asarray if to_numpy else adopt, leaves))

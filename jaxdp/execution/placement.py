@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -107,21 +107,26 @@ class Placement:
         flat = parts.reshape(len(parts), len(own), *rows.shape[len(self.shape) :])
         return flat[owners.argmax(0), np.arange(len(own))].reshape(rows.shape)
 
-    def over_states(self, solution: Solution) -> Solution:
-        """``solution`` divided as the states were."""
+    def over_states(self, results: Any) -> Any:
+        """Results on the caller's mesh; a `Solution` is divided as the states were."""
         if (states := self.states) is None:
-            return solution
-        weights = jnp.issubdtype(solution.policy.dtype, jnp.floating)
-        divided = {}
-        for name, rest in {"values": 0, "policy": int(weights), "q": 1, "history": 0}.items():
-            if (field := getattr(solution, name)) is not None:
-                field = np.asarray(field)
-                spec = PartitionSpec(*[None] * (field.ndim - 1 - rest), *states.spec)
-                sharding = NamedSharding(states.mesh, spec)
-                divided[name] = jax.make_array_from_callback(
-                    field.shape, sharding, field.__getitem__
-                )
-        return solution.replace(**divided)
+            return results
+
+        def place(field: Array, *spec: Any) -> jax.Array:
+            whole, sharding = np.asarray(field), NamedSharding(states.mesh, PartitionSpec(*spec))
+            return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
+
+        if not isinstance(results, Solution):
+            return jax.tree.map(place, results)
+        weights = jnp.issubdtype(results.policy.dtype, jnp.floating)
+        axes_after = {"values": 0, "policy": int(weights), "q": 1, "history": 0}
+
+        def divide(path: tuple, field: Array) -> jax.Array:
+            if (after := axes_after.get(path[0].name)) is None:
+                return place(field)
+            return place(field, *[None] * (field.ndim - 1 - after), *states.spec)
+
+        return jax.tree.map_with_path(divide, results)
 
 
 def _claim(leaf: jax.Array) -> tuple[bool, int]:
@@ -141,7 +146,7 @@ def _where_it_lies(batch: Batch, leading: int) -> Placement | None:
         members = NamedSharding(sharding.mesh, PartitionSpec(*spec))
         return _over_members(batch, members.devices_indices_map(batch.shape), members)
     # In the order of their states, so that each device keeps the rows that it has.
-    indices = sharding.devices_indices_map(leaf.shape)
+    indices: Mapping[Any, Index] = sharding.devices_indices_map(leaf.shape)
     devices = sorted(indices, key=lambda device: (indices[device][rank].start or 0, device.id))
     fits = divided[rank] and leaf.shape[rank] == batch.mdp.num_states
     states = NamedSharding(sharding.mesh, PartitionSpec(spec[rank])) if fits else None
@@ -200,7 +205,7 @@ def _piece(leaf: Array, index: Index, device: Any) -> Array:
     return np.asarray(leaf)[index]
 
 
-def _over_members(batch: Batch, indices: dict[Any, Index], members: Any) -> Placement:
+def _over_members(batch: Batch, indices: Mapping[Any, Index], members: Any) -> Placement:
     numbers, rank = np.arange(batch.size).reshape(batch.shape), len(batch.shape)
     schedules: dict[int, Schedule] = {}
     for device in _local(list(indices)):

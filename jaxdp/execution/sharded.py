@@ -177,7 +177,7 @@ class OverStates(View):
         leaves, structure = jax.tree.flatten(self.mdp)
 
         def build(*leaves: Array) -> tuple[Constants, Array | None, Process]:
-            mdp = structure.unflatten(leaves)
+            mdp = jax.tree.unflatten(structure, leaves)
             if isinstance(mdp, FunctionMDP):
                 rule: Any = _PartOfRule(mdp._rule, division.share)
                 params = (mdp._params, division.first())

@@ -170,7 +170,7 @@ class Pace:
         self._rate, self._measured = guess, False
 
     def sweeps(self, members: int, remaining: float) -> float:
-        """The next slice of a group of ``members``, with ``remaining`` seconds to the deadline."""
+        """The next slice of a group of ``members``, which may take ``remaining`` seconds."""
         rate = self._rate / members
         usual = min(max(rate * _SECONDS, LEAST_SWEEPS), _MOST_SWEEPS)
         # A function model's entries can cost many times the guess.

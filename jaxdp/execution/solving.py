@@ -1,7 +1,6 @@
 """Running an algorithm on a batch: the fastest storage, enough precision, and loud failure."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -37,10 +36,8 @@ class WidenIfStalled:
     solve: Solve
 
     def __call__(self, mdp: MDP, arguments: Arguments) -> Solution:
-        solution, widened = (
-            self.solve(mdp, arguments),
-            dataclasses.replace(self.solve, widened=True),
-        )
+        solution = self.solve(mdp, arguments)
+        widened = dataclasses.replace(self.solve, widened=True)
         return when(solution.status == Status.STALLED, lambda _: widened(mdp, arguments), solution)
 
 
@@ -95,10 +92,17 @@ def execute(
     """Solve every member. ``ranks`` gives the trailing axes of each argument."""
     labels, throw = mdp.labels, options.get("throw", True)
     with precision_of(mdp.dtype):
-        if not is_traced(mdp) and _runs_on_cpu(options):
-            mdp = mdp.fastest_form()
-        batch = Batch.of(mdp, [arguments], [ranks])
-        solution = absorbing_vmap(functools.partial(_solve_batch, algorithm, options), batch)
+        on_cpu, traced = _runs_on_cpu(options), is_traced(mdp)
+
+        def in_fastest_form(mdp: MDP, arguments: Arguments) -> Batch:
+            return Batch.of(mdp.fastest_form() if on_cpu else mdp, [arguments], [ranks])
+
+        def solve(batch: Batch) -> Solution:
+            if traced and is_concrete(batch):  # a caller's eager `vmap` has handed back its arrays
+                batch = in_fastest_form(*batch.operands)
+            return _solve_batch(algorithm, options, batch)
+
+        solution = absorbing_vmap(solve, in_fastest_form(mdp, arguments))
         if throw and is_traced(solution.status):
             solution = mask_failures(solution)
     solution = as_returned(solution)

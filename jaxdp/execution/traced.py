@@ -18,7 +18,7 @@ from jaxdp.models.arrays import Array
 
 def in_one_program(function: Callable, batch: Batch) -> Any:
     """``function`` of each member, with the batch's axes."""
-    if (mesh := _mesh(batch)) is None:
+    if (mesh := mesh_of(batch)) is None:
         return _on_one_device(function, batch)
     auto = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
     axis = _member_axis(batch, mesh.size)
@@ -45,7 +45,7 @@ def _on_one_device(function: Callable, batch: Batch) -> Any:
     return _nested(function, batch, vectorised)
 
 
-def _mesh(batch: Batch) -> Any:
+def mesh_of(batch: Batch) -> Any:
     """The mesh over which some leaf may be divided. Only explicit axes show in a traced type."""
     for leaf in batch.leaves:
         sharding = jax.typeof(leaf).sharding

@@ -106,6 +106,7 @@ def test_sharded_states_are_solved_where_they_lie(placed):
     assert_within_bound(solution, OPTIMUM[:2])
     for field in solution.values, solution.policy, solution.q:
         assert field.sharding == NamedSharding(mesh, PartitionSpec(None, "x"))
+    assert solution.error_bound.sharding == NamedSharding(mesh, PartitionSpec())
     assert addresses(largest_shards(placed[0])) == addresses(mdp.transitions.addressable_shards)
 
 
