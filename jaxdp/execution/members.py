@@ -8,7 +8,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 
 from jaxdp.execution.batch import Batch, store_rows
-from jaxdp.execution.placement import Placement
+from jaxdp.execution.placement import Placement, outside_any_mesh
 from jaxdp.execution.schedules import Schedule
 from jaxdp.execution.traced import in_one_program
 from jaxdp.models.arrays import Array, adopt, in_parallel, is_traced, precision_of, tracing
@@ -36,6 +36,11 @@ def is_concrete(batch: Batch) -> bool:
 def over_batch(function: Callable, batch: Batch) -> Any:
     if not is_concrete(batch):
         return in_one_program(function, batch)
+    with outside_any_mesh():
+        return _from_host(function, batch)
+
+
+def _from_host(function: Callable, batch: Batch) -> Any:
     placement = Placement.of(batch)
     if not batch.shape:
         return placement.over_states(placement.schedules[0].run(function, np.zeros(1, int)))

@@ -1,5 +1,6 @@
 """Which devices solve which part of a concrete batch, and where the results go."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -43,6 +44,13 @@ def read_devices(devices: Any) -> list[Any] | None:
 def default_device() -> Any:
     chosen = jax.config.jax_default_device
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def outside_any_mesh() -> Any:
+    """A context without the caller's ``jax.set_mesh``, which would force its devices on ours."""
+    return (
+        contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+    )
 
 
 def stays_on_cpu(batch: Batch) -> bool:
@@ -137,8 +145,12 @@ def _claim(leaf: jax.Array) -> tuple[bool, int]:
 def _where_it_lies(batch: Batch, leading: int) -> Placement | None:
     leaf, own = batch.leaves[leading], batch.own_shapes[leading]
     sharding, rank = leaf.sharding, len(own)
-    if leaf.is_fully_replicated or not isinstance(sharding, NamedSharding):
+    if not isinstance(sharding, NamedSharding) or sharding.mesh.size == 1:
         return None
+    if leaf.is_fully_replicated:  # share the work, and replicate the results
+        spread = _spread(batch, list(sharding.mesh.devices.flat))
+        whole = NamedSharding(sharding.mesh, PartitionSpec())
+        return dataclasses.replace(spread, members=None, states=whole)
     spec = (*sharding.spec, *[None] * leaf.ndim)
     divided = [a != b for a, b in zip(leaf.shape, sharding.shard_shape(leaf.shape), strict=True)]
     if not any(divided[rank:]):

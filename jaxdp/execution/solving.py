@@ -12,7 +12,13 @@ from jaxdp.execution.failure import mask_failures, raise_on_failure
 from jaxdp.execution.job import Job
 from jaxdp.execution.members import absorbing_vmap, as_returned, is_concrete
 from jaxdp.execution.options import Options
-from jaxdp.execution.placement import Placement, default_device, read_devices, stays_on_cpu
+from jaxdp.execution.placement import (
+    Placement,
+    default_device,
+    outside_any_mesh,
+    read_devices,
+    stays_on_cpu,
+)
 from jaxdp.execution.programs import alone
 from jaxdp.execution.schedules import (
     LARGE_ENTRIES,
@@ -59,8 +65,9 @@ def _solve_batch(algorithm: Algorithm, options: Options, batch: Batch) -> Soluti
         if np.asarray(solution.converged):
             return solution
     deadline = Deadline(options.get("time_limit"))
-    placement = Placement.of(batch, read_devices(options.get("devices")))
-    return Job(algorithm, batch, placement).run(options, deadline, state)
+    with outside_any_mesh():
+        placement = Placement.of(batch, read_devices(options.get("devices")))
+        return Job(algorithm, batch, placement).run(options, deadline, state)
 
 
 def _first_slice(algorithm: Algorithm, batch: Batch) -> tuple[Any, Solution]:

@@ -126,6 +126,14 @@ def test_inside_jit_members_never_communicate_and_states_exchange_only_vectors()
     assert not re.search(r"\[\d+,", "".join(exchanged))
 
 
+def test_under_the_callers_mesh():
+    with jax.enable_x64(True), jax.set_mesh(MESH):
+        assert_within_bound(jaxdp.value_iteration(DenseMDP(put(P, "x"), R, 0.9)), OPTIMUM)
+        solution = jaxdp.q_value_iteration(DenseMDP(put(P[0]), R[0], 0.9))
+        assert_within_bound(solution, OPTIMUM[0])
+        assert solution.values.sharding.mesh == MESH
+
+
 def test_one_chosen_device():
     mdp = DenseMDP(P[0].astype("f4"), R[0].astype("f4"), 0.9)
     assert jaxdp.value_iteration(mdp, devices=DEVICES[2]).values.devices() == {DEVICES[2]}
