@@ -34,13 +34,15 @@ def outline(process: Process) -> Outline:
         ends = block.leaks
         if terminal is not None:
             enters = block.expect(terminal.astype(process.dtype)) > 0
-            ends = enters if ends is None else (ends & ~block.terminal[:, None]) | enters
+            ends = enters if ends is None else block.unless_terminal(ends, False) | enters
         can_end = None if ends is None else fused_max((ends & allowed).astype(process.dtype))
         return can_end, fused_max(jnp.where(allowed, abs(block.rewards), 0))
 
     can_end, rewards = process.map_blocks(survey)
     closed = jnp.bool_(True) if can_end is None else fused_max(can_end) == 0
-    anchor = np.int32(0) if terminal is None else fused_argmax((~terminal).astype(np.float32))[1]
+    anchor: Array = (
+        np.int32(0) if terminal is None else fused_argmax((~terminal).astype(np.float32))[1]
+    )
     return Outline(closed, fused_max(rewards), anchor)
 
 
@@ -67,7 +69,9 @@ def ranges(process: Process, closed: Array, *vectors: Array) -> list[Range]:
     """Each vector's range over non-terminal states, with 0 included unless ``closed``."""
     signed = [side for vector in vectors for side in (-vector, vector)]
     if process.terminal is not None:
-        signed = [jnp.where(process.terminal, -jnp.inf, side) for side in signed]
+        # Subtracted, because a choice inside a reduction becomes a branch that is often missed.
+        penalty = jnp.where(process.terminal, np.inf, 0).astype(signed[0].dtype)
+        signed = [side - penalty for side in signed]
     # Nothing is left to range over if every state is terminal.
     tops = [jnp.where((t < 0) & (~closed | (t == -jnp.inf)), 0, t) for t in extremes(*signed)]
     return [Range(-low, high) for low, high in zip(tops[::2], tops[1::2], strict=True)]

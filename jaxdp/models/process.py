@@ -28,22 +28,22 @@ class Block:
     leaks: Array | None  # [n, A]: the row sums to less than 1
     terminal: Array | None  # [n]
 
-    def _unless_terminal(self, per_action: Array, otherwise: float) -> Array:
+    def unless_terminal(self, per_action: Array, otherwise: float) -> Array:
         if self.terminal is None:
             return per_action
         return jnp.where(self.terminal[:, None], otherwise, per_action)
 
     def expect(self, values: Array) -> Array:
         """``[S] -> [n, A]``: the expected next value; nothing follows a terminal state."""
-        return self._unless_terminal(self.rows.expect(values), 0)
+        return self.unless_terminal(self.rows.expect(values), 0)
 
     def highest(self, values: Array) -> Array:
         """``[S] -> [n, A]``: the largest value of a possible successor, -inf if none."""
-        return self._unless_terminal(self.rows.highest(values), -jnp.inf)
+        return self.unless_terminal(self.rows.highest(values), -jnp.inf)
 
     def probability_of(self, states: Array) -> Array:
         """``[n] -> [n, A]``: the chance of moving from row ``i`` to ``states[i]``."""
-        return self._unless_terminal(self.rows.probability_of(states), 0)
+        return self.unless_terminal(self.rows.probability_of(states), 0)
 
     def matrix(self, num_states: int) -> Array:
         """``[n, A, S]``."""

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxdp.models.arrays import Array
-from jaxdp.models.reductions import contract, fused_sum, sparse_product
+from jaxdp.models.reductions import SHORT_AXIS, contract, fused_sum, sparse_product
 from jaxdp.models.rows import DenseRows, Rows, SparseRows
 
 Operator = Callable[[Array], Array]
@@ -23,12 +23,14 @@ Operator = Callable[[Array], Array]
 def _diagonals(rows: SparseRows, dtype: Any) -> list[Array]:
     moves = rows.successors - jnp.arange(len(rows.successors), dtype=np.int32)[:, None, None]
     chances = (jnp.where(moves == by, rows.probabilities, 0) for by in rows.offsets or ())
-    return [fused_sum(chance).astype(dtype) for chance in chances]
+    return [fused_sum(chance).astype(dtype).T for chance in chances]
 
 
 def with_diagonals(rows: Rows) -> Rows:
     """The same rows, from which float32 propagators for many policies are quicker to make."""
     if not isinstance(rows, SparseRows) or rows.offsets is None:
+        return rows
+    if not 1 < rows.successors.shape[1] <= SHORT_AXIS:
         return rows
     return dataclasses.replace(rows, diagonals=_diagonals(rows, np.float32))
 
@@ -46,7 +48,7 @@ def propagator(rows: Rows, weights: Array, dtype: Any) -> Operator:
 
     # Grids and queues move by a few fixed offsets, and shifting is far cheaper than gathering.
     ready = rows.diagonals if dtype == np.float32 else None
-    diagonals = [(weights * d[:, 0]).astype(dtype) for d in ready or _diagonals(rows, dtype)]
+    diagonals = [weights.astype(dtype) * d[0] for d in ready or _diagonals(rows, dtype)]
     shifts, zero = [[(-by, by, 0)] for by in rows.offsets], np.zeros((), dtype)
     return lambda x: sum(d * lax.pad(x, zero, by) for d, by in zip(diagonals, shifts, strict=True))
 

@@ -156,6 +156,6 @@ def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
 
         results = kernel(list(traced.consts), jax.tree.leaves(operands))
         results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
-        return jax.tree.structure(shapes).unflatten(lax.optimization_barrier(results)[0])
+        return jax.tree.unflatten(jax.tree.structure(shapes), lax.optimization_barrier(results)[0])
 
     return marked if jax.default_backend() == "cpu" else function

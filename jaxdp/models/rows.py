@@ -6,6 +6,7 @@ from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.tree_util import register_dataclass
 
 from jaxdp.models.arrays import Array
@@ -99,7 +100,7 @@ class SparseRows:
     overflow: Overflow | None = None
     # The few values that successor - state takes, if known.
     offsets: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
-    # For each offset, its probability ``[n, A]`` in float32, if worked out already.
+    # For each offset, its probability ``[A, n]`` in float32, if worked out already.
     diagonals: list[Array] | None = None
 
     def expect(self, values: Array) -> Array:
@@ -143,7 +144,7 @@ class SparseRows:
         return self._select(gather, indices)
 
     def pick(self, actions: Array) -> Rows:
-        diagonals = jax.tree.map(lambda diagonal: choose(diagonal, actions), self.diagonals)
+        diagonals = jax.tree.map(lambda each: lax.select_n(actions, *each)[None], self.diagonals)
         picked = self._select(choose, actions)
         return dataclasses.replace(picked, offsets=self.offsets, diagonals=diagonals)
 

@@ -1,7 +1,7 @@
 """How `solve` chooses its method: policy iteration that evaluates no more than pays.
 
 1. A policy is evaluated by float32 sweeps of its own rows. The rate seen so far says how many will
-   shrink the residual twentyfold, or a thousandfold once the policy has settled.
+   shrink the residual twentyfold, or far more once the policy has settled.
 2. If the policy has settled and sweeping on to the tolerance would cost more than a linear solve,
    that is used: LU for a small model, else BiCGStab. Each time BiCGStab loses to sweeps it waits
    twice as long, and LU stands in if the matrix fits.
@@ -23,7 +23,7 @@ from jaxdp.solvers.linear import bicgstab, norm, sweep_in_pairs, when
 from jaxdp.solvers.loop import Arguments, Light, Progress
 from jaxdp.solvers.policy_iteration import Correction, Improvement
 
-_SHALLOW, _DEEP = 1 / 20, 1e-3
+_SHALLOW, _DEEP = 1 / 20, 1e-4
 _SHORT_RUN, _LONG_RUN = 32, 512  # sweeps between two improvements
 _SMALL = 256  # states
 _KRYLOV_STEPS = 32
@@ -59,7 +59,9 @@ class Adaptive(Discounted, Light):
         return super().prepare(process.for_many_policies(), arguments)
 
     def init(self, context: Context) -> Iterate:
-        rate, run, zero, no = np.float32(0.5), np.float32(_SHORT_RUN), np.int32(0), np.False_
+        # The rate of a random chain with rows this long.
+        rate = (1.1 / jnp.sqrt(context.process.constants.terms.astype(np.float32))).clip(0.01, 0.7)
+        run, zero, no = np.float32(_SHORT_RUN), np.int32(0), np.False_
         return Iterate(Improvement.first(context), rate, run, no, zero, zero, no, no, no)
 
     def needs_heavy_step(self, iterate: Iterate) -> Array:
@@ -97,7 +99,7 @@ class Adaptive(Discounted, Light):
         current = current.after(context, jnp.where(restart, lowest, before * x), favoured)
         after = current.residual(context)
         turn = iterate.turn + (restart | (after > before / 4))
-        settled = after <= 2 * before * shrunk
+        settled = after <= 3 * before * shrunk
         run = (iterate.run * jnp.where(settled, 2, 0.5)).clip(_SHORT_RUN, _LONG_RUN)
 
         remaining = _sweeps_to_shrink(jnp.maximum(enough / after, 1e-9), rate)
@@ -106,12 +108,14 @@ class Adaptive(Discounted, Light):
         krylov = krylov_due & (remaining > _KRYLOV_STEPS * _krylov_step_cost(process))
         lu = process.fits_densely & ~krylov_due & (remaining > 2 * _lu_cost(process))
 
-        sweeps = 2 * pairs + 2 * _KRYLOV_STEPS * iterate.wants_krylov
+        sweeps = 2 * pairs + iterate.wants_krylov * _KRYLOV_STEPS * _krylov_step_cost(process)
         sweeps += iterate.wants_lu * _lu_cost(process)
         iterate = Iterate(
             current, rate, run, settled, turn, iterate.retry_at, krylov, lu, np.False_
         )
-        return iterate, context.progress(current.proof, 1 + sweeps / process.num_actions)
+        backup_cost = process.num_states * (process.num_actions * process.constants.terms + 1.0)
+        sweeps *= process.propagation_cost / backup_cost
+        return iterate, context.progress(current.proof, 2 + sweeps)
 
     def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
         return iterate.current.answer(context)
