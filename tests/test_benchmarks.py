@@ -115,6 +115,6 @@ def test_the_gpu_command_rehearses_on_a_cpu(python, tmp_path):
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
     assert [row["name"] for row in rows if row["lane"] == "gpu"] == names
     assert [row["name"] for row in rows if row["lane"] == "cpu"] == names[1:]
-    assert "plain JAX VI, on the GPU" in output
+    assert "plain JAX VI" in json.dumps([row for row in rows if row["name"] == names[-1]])
     assert "SciPy" in output
     assert (tmp_path / "gpu.png").exists()

@@ -5,6 +5,7 @@ import re
 import runpy
 from pathlib import Path
 
+import jax
 import pytest
 
 import jaxdp
@@ -15,16 +16,19 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.fixture(autouse=True)
-def scratch_directory(tmp_path, monkeypatch):
+def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
+    x64 = jax.config.jax_enable_x64
+    yield
+    jax.config.update("jax_enable_x64", x64)  # an example may set it, as a user's script would
 
 
 def snippets(page):
     return SNIPPET.findall(page.read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
 def test_snippets_run(page):
     namespace = {"__name__": "__main__"}
     for snippet in snippets(page):

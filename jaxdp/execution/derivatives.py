@@ -13,6 +13,8 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxdp.execution.batch import Batch
 from jaxdp.execution.closures import without_closures
 from jaxdp.execution.members import absorbing_vmap, over_batch
+from jaxdp.execution.programs import nested
+from jaxdp.execution.traced import in_one_program, mesh_of
 from jaxdp.models.arrays import Array, is_traced, precision_of
 from jaxdp.models.base import MDP
 from jaxdp.solvers.derivative import Inverse, finite_q, fixed_point_map, soft_policy, system
@@ -175,25 +177,9 @@ def _zero_unless(sound: Array, field: Array) -> Array:
 
 
 def _each(function: Callable, batch: Batch) -> Any:
-    """`over_batch` in a form whose transpose costs what the function does.
-
-    Picking members by number would add a whole leaf's cotangent for each of them.
-    """
-    if not batch.shape:
-        return function(*batch.operands)
-    (size, *others), varying, shared = batch.shape, {}, {}
-    for place, (leaf, own) in enumerate(zip(batch.leaves, batch.own_shapes, strict=True)):
-        if len(own) > len(others) and own[0] == size:
-            varying[place] = leaf
-        else:
-            shared[place] = leaf[0] if len(own) > len(others) else leaf
-
-    def inner(leaves: dict[int, Array]) -> Any:
-        return _each(
-            function, _substituted(batch, [*shared, *leaves], [*(shared | leaves).values()])
-        )
-
+    """`over_batch` in a form whose transpose costs what the function does."""
+    if mesh_of(batch) is not None:
+        return in_one_program(function, batch)
     mdp = batch.mdp
-    if mdp.shares_dense_dynamics or batch.size * mdp.sweep_entries <= _ENTRIES_AT_ONCE:
-        return jax.vmap(inner)(varying)
-    return lax.map(jax.checkpoint(inner), varying)
+    at_once = mdp.shares_dense_dynamics or batch.size * mdp.sweep_entries <= _ENTRIES_AT_ONCE
+    return nested(function, batch, at_once)
