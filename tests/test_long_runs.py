@@ -46,10 +46,12 @@ def short_slices(monkeypatch):
 
 
 @pytest.mark.parametrize("discount", [0.99, BATCH])
-def test_slices_change_nothing_and_compile_nothing(discount, request):
+def test_the_length_of_slices_changes_nothing(discount, monkeypatch):
     whole = jaxdp.value_iteration(ring(discount))
     assert_bound_holds(whole, discount)
-    request.getfixturevalue("short_slices")
+    monkeypatch.setattr(slices, "_MOST_SWEEPS", 50)
+    assert_identical(jaxdp.value_iteration(ring(discount)), whole)
+    monkeypatch.setattr(slices, "_MOST_SWEEPS", 7)
     with counting_compilations() as events:
         assert_identical(jaxdp.value_iteration(ring(discount)), whole)
     assert not events
@@ -88,7 +90,7 @@ def test_a_run_resumes_where_it_stopped(discount, tmp_path):
         jaxdp.value_iteration(mdp, time_limit=0, checkpoint=path, throw=False).iterations.sum()
         for _ in range(3)
     ]
-    assert spent[0] < spent[1] < spent[2]
+    assert spent[0] <= spent[1] < spent[2]
     whole = jaxdp.value_iteration(mdp)
     assert_identical(jaxdp.value_iteration(mdp, checkpoint=path), whole)
     assert_identical(jaxdp.value_iteration(mdp, checkpoint=path, time_limit=0), whole)
@@ -156,14 +158,19 @@ jaxdp.value_iteration(ring(BATCH), checkpoint=sys.argv[1])
 
 def test_a_killed_run_resumes_to_the_same_result(python, tmp_path):
     path = tmp_path / "run.npz"
+
+    def has_paused_members():
+        if not path.exists():
+            return False
+        with np.load(path) as saved:
+            return any(name.startswith("paused") for name in saved)
+
     with python("-c", KILLED, path) as process:
-        while not path.exists():
+        while not has_paused_members():
             assert process.poll() is None, process.stdout.read()
             time.sleep(0.05)
         process.kill()
         assert process.wait() != 0
-    with np.load(path) as saved:
-        assert saved["paused"].size
     resumed = jaxdp.value_iteration(ring(BATCH), checkpoint=path)
     assert_identical(resumed, jaxdp.value_iteration(ring(BATCH)))
 

@@ -20,8 +20,8 @@ from jaxdp.execution.fingerprint import fingerprint
 from jaxdp.execution.options import Options
 from jaxdp.execution.placement import Placement
 from jaxdp.execution.progress import ProgressBar
-from jaxdp.execution.schedules import LAUNCH_ENTRIES, Schedule, like_accelerator
-from jaxdp.execution.slices import Layout, Slice, Solve, Start
+from jaxdp.execution.schedules import LAUNCH_ENTRIES, InTurn, Schedule, like_accelerator
+from jaxdp.execution.slices import Attempt, Layout, Slice, Solve, Start
 from jaxdp.solvers.loop import Algorithm
 from jaxdp.solvers.solution import Solution, Status
 
@@ -40,6 +40,7 @@ class Group:
     widened: bool = False
     state: Any = None
     spent: float = 0.0  # sweeps
+    attempted: bool = False  # an `Attempt` has left them a result
 
 
 class Job:
@@ -52,6 +53,10 @@ class Job:
         schedules = placement.schedules
         self._queues: dict[Schedule, collections.deque] = {
             s: collections.deque() for s in schedules
+        }
+        attempt = Attempt(algorithm)
+        self._attempting = {
+            s for s in schedules if isinstance(s, InTurn) and attempt.suits(s.batch)
         }
         self._unfinished: set[Group] = set()
         # A batch's is a table on the host, and a single model's stays on its device.
@@ -124,13 +129,14 @@ class Job:
             sweeps, started = max(sweeps, _ONE_STEP), time.perf_counter()
             state, solution = self._slice(group, sweeps)
             status = np.asarray(solution.status).reshape(-1)[:count]
-            busy = schedule.cost(int(np.count_nonzero(status == _RUNNING)))
+            # An attempt leaves no state, and may have given up early.
+            busy = 0 if state is None else schedule.cost(int(np.count_nonzero(status == _RUNNING)))
             pace.observe(
                 busy * sweeps, schedule.cost(count) * sweeps, time.perf_counter() - started
             )
             with self._lock:
                 self._record(group, solution, status)
-                later = Group(schedule, group.members, group.widened, state, group.spent + sweeps)
+                later = dataclasses.replace(group, state=state, spent=group.spent + sweeps)
                 if busy == schedule.cost(count):
                     # Under a time limit, all groups get their turn.
                     self._add(later, first=math.isinf(deadline.remaining))
@@ -145,12 +151,22 @@ class Job:
         schedule = group.schedule
         if self._may_widen and not group.widened:
             self._add_all(schedule, group.members[status == _STALLED], widened=True)
-        if len(running := np.flatnonzero(status == _RUNNING)):
+        if not len(running := np.flatnonzero(status == _RUNNING)):
+            return
+        if group.state is None:
+            if 2 * len(running) > len(status):  # attempts waste more than they save
+                self._attempting.discard(schedule)
+            self._add(Group(schedule, group.members[running], attempted=True))
+        else:
             state = schedule.padded(schedule.rows(group.state, running), len(running))
             self._add(dataclasses.replace(group, members=group.members[running], state=state))
 
     def _slice(self, group: Group, sweeps: float) -> tuple[Any, Solution]:
         schedule, count = group.schedule, len(group.members)
+        fresh = group.state is None and not (group.widened or group.attempted)
+        if fresh and schedule in self._attempting:
+            attempt = Attempt(self._algorithm)
+            return None, schedule.run(attempt, group.members, (), (np.float32(sweeps),))
         light = schedule.cost(count) * schedule.entries <= LAUNCH_ENTRIES
         solve = Solve(self._algorithm, group.widened, light and like_accelerator(schedule.platform))
         layout, state = self._layout(schedule, group.widened), group.state
@@ -175,7 +191,9 @@ class Job:
     def _record(self, group: Group, solution: Solution, status: np.ndarray) -> None:
         numbers = group.schedule.numbers[group.members]
         which: Any = slice(len(status))
-        if group.widened:  # the stalled result stands until there is a better one
+        if (
+            group.widened or group.attempted
+        ):  # the earlier result stands until there is a better one
             bounds = group.schedule.rows(solution.error_bound, which)
             before = np.asarray(self._solution.error_bound).reshape(-1)[numbers]
             which = np.flatnonzero((status != _RUNNING) | (bounds <= before))
@@ -192,7 +210,9 @@ class Job:
             return 0, None
         if not self._batch.shape:
             return int(solution.iterations), float(solution.error_bound)
-        waiting = sum(len(group.members) for group in groups if group.state is None)
+        waiting = sum(
+            len(group.members) for group in groups if group.state is None and not group.attempted
+        )
         bounds = solution.error_bound[solution.status == _RUNNING]
         return total - waiting - len(bounds), bounds.max() if len(bounds) else None
 
@@ -203,7 +223,7 @@ class Job:
             status, bound = solution.status.reshape(-1), solution.error_bound.reshape(-1)
             for group in self._unfinished:
                 numbers = group.schedule.numbers[group.members]
-                if group.state is None and not group.widened:
+                if group.state is None and not (group.widened or group.attempted):
                     status[numbers], bound[numbers] = _RUNNING, np.inf
                 late = (status[numbers] == _RUNNING) | (status[numbers] == _STALLED) & group.widened
                 status[numbers[late]] = Status.TIME_LIMIT
@@ -229,7 +249,7 @@ class Job:
         arrays = {name: x for name in _FIELDS if (x := getattr(solution, name)) is not None}
         parts = collections.defaultdict(list)
         for group in groups:
-            stage = _stage(group.widened, group.state is not None)
+            stage = _stage(group.widened, group.state is not None, group.attempted)
             parts[stage].append(group.schedule.numbers[group.members])
             for i, rows in enumerate(
                 group.schedule.rows(group.state or [], slice(len(group.members)))
@@ -240,8 +260,8 @@ class Job:
     def _restore(self, saved: dict[str, np.ndarray]) -> None:
         """Members go by their numbers, so they can resume on other cores or devices."""
         self._solution = Solution(**{name: saved[name] for name in _FIELDS if name in saved})
-        for schedule, widened, started in itertools.product(self._queues, *[(False, True)] * 2):
-            stage = _stage(widened, started)
+        for schedule, *flags in itertools.product(self._queues, *[(False, True)] * 3):
+            stage, (widened, started, attempted) = _stage(*flags), flags
             _, members, rows = np.intersect1d(
                 schedule.numbers, saved.get(stage, ()), return_indices=True
             )
@@ -251,8 +271,8 @@ class Job:
                     count = len(self._layout(schedule, widened).types)
                     state = [saved[f"{stage}_{i}"][at] for i in range(count)]
                     state = schedule.padded(state, len(chunk))
-                self._add(Group(schedule, chunk, widened, state))
+                self._add(Group(schedule, chunk, widened, state, attempted=attempted))
 
 
-def _stage(widened: bool, started: bool) -> str:
-    return ("paused" if started else "waiting") + "_widened" * widened
+def _stage(widened: bool, started: bool, attempted: bool) -> str:
+    return ("paused" if started else "waiting") + "_widened" * widened + "_again" * attempted

@@ -75,7 +75,7 @@ class Schedule(abc.ABC):
         self.platform = "cpu" if target is None else _device(target).platform
         #: The work of one member's sweep.
         self.entries = batch.mdp.sweep_entries
-        self.pace = Pace(sweeps_per_second(self.entries, self.platform))
+        self.pace = Pace(sweeps_per_second(self.entries, self.platform), batch.mdp.num_states)
         self._x64 = jax.config.jax_enable_x64
         self._loaded: tuple[bytes, Batch] | None = None
 
@@ -218,7 +218,8 @@ class Together(Schedule):
         self._shared = shares_dense_rows(batch)
         if self._shared:
             self.entries //= 16  # a matrix product reads each entry once for many members
-        self.pace = Pace(self.width * sweeps_per_second(self.width * self.entries, self.platform))
+        guess = self.width * sweeps_per_second(self.width * self.entries, self.platform)
+        self.pace = Pace(guess, batch.mdp.num_states)
         self._narrowest = max(8 if self._shared else 1, LAUNCH_ENTRIES // self.entries)
 
     def slots(self, count: int) -> int:

@@ -16,7 +16,7 @@ from jax.extend.core import jaxprs_in_params
 from jaxdp.execution.batch import Batch
 from jaxdp.models.arrays import Array, adopt, empty
 from jaxdp.models.base import MDP
-from jaxdp.solvers.loop import Algorithm, Arguments, Run, State
+from jaxdp.solvers.loop import Algorithm, Arguments, Run, State, attempt, can_attempt
 from jaxdp.solvers.solution import Solution, Status
 
 # Slices aim at this long, so that Ctrl-C, progress and checkpoints answer within a second.
@@ -163,16 +163,41 @@ class Slice:
         return self.layout.pack(state), run.finish(state)
 
 
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """A small member's whole solve in one CPU kernel, with no state in or out.
+
+    A member that it leaves running starts again, in slices.
+    """
+
+    algorithm: Algorithm
+
+    def suits(self, batch: Batch) -> bool:
+        x64 = jax.config.jax_enable_x64
+        return _can_attempt(self.algorithm, batch.structure, batch.member_types, x64)
+
+    def __call__(self, mdp: MDP, arguments: Arguments, sweeps: Array) -> Solution:
+        return attempt(self.algorithm, mdp.process(), arguments, sweeps)
+
+
+@functools.lru_cache(maxsize=512)
+def _can_attempt(algorithm: Algorithm, structure: Any, types: tuple, x64: bool) -> bool:
+    mdp = structure.unflatten(jax.ShapeDtypeStruct(*each) for each in types)[0]
+    return can_attempt(algorithm, jax.eval_shape(lambda mdp: mdp.process(), mdp))
+
+
 class Pace:
     """How many sweeps of one member take a second: at first a guess, then as measured."""
 
-    def __init__(self, guess: float) -> None:
+    def __init__(self, guess: float, num_states: int) -> None:
         self._rate, self._measured = guess, False
+        # Each slice also touches fresh memory for all its vectors, which a long one must outweigh.
+        self._seconds = _SECONDS + min(3e-6 * num_states, 4)
 
     def sweeps(self, members: int, remaining: float) -> float:
         """The next slice of a group of ``members``, which may take ``remaining`` seconds."""
         rate = self._rate / members
-        usual = min(max(rate * _SECONDS, LEAST_SWEEPS), _MOST_SWEEPS)
+        usual = min(max(rate * self._seconds, LEAST_SWEEPS), _MOST_SWEEPS)
         # A function model's entries can cost many times the guess.
         return min(usual, rate * remaining / (1.5 if self._measured else 32))
 

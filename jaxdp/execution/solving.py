@@ -26,7 +26,7 @@ from jaxdp.execution.schedules import (
     like_accelerator,
     sweeps_per_second,
 )
-from jaxdp.execution.slices import Layout, Pace, Slice, Solve, Start
+from jaxdp.execution.slices import Attempt, Layout, Pace, Slice, Solve, Start
 from jaxdp.execution.traced import in_one_program
 from jaxdp.models.arrays import is_traced, precision_of
 from jaxdp.models.base import MDP
@@ -62,7 +62,7 @@ def _solve_batch(algorithm: Algorithm, options: Options, batch: Batch) -> Soluti
     small = not batch.shape and batch.mdp.sweep_entries < LARGE_ENTRIES
     if small and not asked and stays_on_cpu(batch) and not like_accelerator("cpu"):
         state, solution = _first_slice(algorithm, batch)
-        if np.asarray(solution.converged):
+        if np.asarray(solution.status).item() not in (Status.RUNNING, Status.STALLED):
             return solution
     deadline = Deadline(options.get("time_limit"))
     with outside_any_mesh():
@@ -72,10 +72,14 @@ def _solve_batch(algorithm: Algorithm, options: Options, batch: Batch) -> Soluti
 
 def _first_slice(algorithm: Algorithm, batch: Batch) -> tuple[Any, Solution]:
     """Most small models end within it, and sooner than a `Job` could be set up."""
+    mdp = batch.mdp
+    pace = Pace(sweeps_per_second(mdp.sweep_entries, "cpu"), mdp.num_states)
+    sweeps = np.float32(pace.sweeps(1, np.inf))
+    if (attempt := Attempt(algorithm)).suits(batch):
+        return None, alone(attempt, batch, (), (sweeps,))
     solve = Solve(algorithm)
     layout = Layout.of(Start(solve), batch, jax.config.jax_enable_x64)
-    sweeps = np.float32(-Pace(sweeps_per_second(batch.mdp.sweep_entries, "cpu")).sweeps(1, np.inf))
-    return alone(Slice(solve, layout), batch, (layout.blank(()),), (sweeps,))
+    return alone(Slice(solve, layout), batch, (layout.blank(()),), (-sweeps,))
 
 
 def _solve_traced(algorithm: Algorithm, batch: Batch) -> Solution:
