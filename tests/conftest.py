@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -31,3 +32,10 @@ def python():
                 process.kill()
 
     return start
+
+
+@pytest.fixture(autouse=True, scope="module")
+def compile_quickly(request):
+    """Compiling takes most of the time, so only the core's tests pay for fully optimised code."""
+    core = request.path.stem in ("test_bounds", "test_solvers", "test_batches")
+    jax.config.update("jax_disable_most_optimizations", not core)

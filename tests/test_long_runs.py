@@ -58,9 +58,8 @@ def test_the_length_of_slices_changes_nothing(discount, monkeypatch):
 
 
 def test_a_time_limit_gives_the_result_so_far():
-    with pytest.raises(jaxdp.ConvergenceError, match="raise time_limit") as caught:
-        jaxdp.value_iteration(ring(NEVER), time_limit=0.05)
-    solution = caught.value.solution
+    with pytest.warns(RuntimeWarning, match="raise time_limit"):
+        solution = jaxdp.value_iteration(ring(NEVER), time_limit=0.05)
     assert solution.status == Status.TIME_LIMIT
     assert solution.iterations > 0
     assert np.isfinite(solution.error_bound)

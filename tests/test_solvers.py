@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+import scipy.sparse
 
 import jaxdp
 from jaxdp import DenseMDP, Status
@@ -144,3 +145,32 @@ def test_invalid_traced_policy_gives_nan():
     result = np.asarray(values(np.array([[0, 0], [0, 2]])))
     np.testing.assert_allclose(result[0], [-60 / 7, -20], atol=1e-6)
     assert np.isnan(result[1]).all()
+
+
+def test_a_few_very_long_rows():
+    p, r = reference.random_tables(3, (), 300, 2, branching=2)
+    p[::37, 0] = np.random.default_rng(0).dirichlet(np.ones(300), 9)
+    matrix = scipy.sparse.csr_array(p.reshape(600, 300))
+    mdp = jaxdp.SparseMDP.from_scipy(matrix, r + 2 * (p > 0).all(-1), 0.95)
+    assert mdp.overflow is not None
+    solution = jaxdp.solve(mdp)
+    expected = reference.optimal_values(p, np.asarray(mdp.rewards), 0.95)
+    assert abs(solution.values - expected).max() <= solution.error_bound <= 1e-6
+
+
+def test_rounding_does_not_keep_a_periodic_chain_swinging():
+    mdp = DenseMDP(STAY[::-1], [[1.0, 1.0], [-0.7, -0.7]], 0.999)
+    expected = np.array([1 - 0.7 * 0.999, 0.999 - 0.7]) / (1 - 0.999**2)
+    solution = jaxdp.value_iteration(mdp, tol=2e-11)
+    assert abs(solution.values - expected).max() <= solution.error_bound
+
+
+def test_a_maze_whose_moves_are_a_few_offsets():
+    mdp = jaxdp.problems.maze(18, 18, discount=0.999)
+    assert mdp.fastest_form() is not mdp
+    dense = mdp.to_dense()
+    p, r = reference.effective(dense.transitions, dense.rewards, np.asarray(dense.terminal))
+    solution = jaxdp.solve(mdp)
+    own = reference.policy_values(p, r, 0.999, solution.policy)
+    assert abs(solution.values - own).max() <= solution.error_bound <= 1e-6
+    assert ((r + 0.999 * p @ own).max(-1) - own).max() < 2e-6

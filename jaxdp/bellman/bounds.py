@@ -81,17 +81,20 @@ def unit_roundoff(dtype: object) -> float:
     return float(jnp.finfo(dtype).eps) / 2
 
 
-def backup_rounding(process: Process, magnitude: Array, largest_reward: Array) -> Array:
+def backup_rounding(
+    process: Process, magnitude: Array, largest_reward: Array, of_input: Array | None = None
+) -> Array:
     """The most that rounding moves one backup whose input and output are within ``magnitude``.
 
-    A row's sum and its normalisation each round once a term, and a tie may cost two ulps. Only the
-    rewards of actions that compete for the maximum matter, so a huge penalty on the others costs no
-    accuracy.
+    A row's sum and its normalisation each round the input once a term; ``of_input`` is its
+    magnitude, if that is known to be less. A tie may cost two ulps. Only the rewards of actions
+    that compete for the maximum matter, so a huge penalty on the others costs no accuracy.
     """
-    terms, cancellation = process.constants.terms, process.constants.cancellation
-    rewards = jnp.minimum(largest_reward, 2 * magnitude) + cancellation
-    unit = unit_roundoff(process.dtype)
-    return unit * (2 * terms + 11) * magnitude + unit * (terms + 1) * rewards
+    constants, unit = process.constants, unit_roundoff(process.dtype)
+    rewards = jnp.minimum(largest_reward, 2 * magnitude) + constants.cancellation
+    summed = magnitude if of_input is None else of_input
+    of_rewards = unit * (2 * constants.terms + 1 if constants.averaged else 1) * rewards
+    return unit * 2 * constants.terms * summed + unit * 11 * magnitude + of_rewards
 
 
 class Bracket(NamedTuple):
@@ -113,7 +116,9 @@ def bracket(process: Process, shape: Outline, backed_up: Array, change: Array) -
     discount, complement = process.constants.discount, process.constants.complement
     horizon = discount / complement
     magnitude = levels.magnitude + changes.magnitude
-    rounding = backup_rounding(process, magnitude, shape.largest_reward) / complement
+    before = Range(levels.low - changes.high, levels.high - changes.low).magnitude
+    before += 2 * unit_roundoff(process.dtype) * magnitude
+    rounding = backup_rounding(process, magnitude, shape.largest_reward, before) / complement
     return Bracket(changes, levels, horizon * changes.middle, horizon * changes.radius, rounding)
 
 

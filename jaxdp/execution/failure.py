@@ -1,5 +1,6 @@
 """Making failure loud."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -95,14 +96,18 @@ def _is_here(array: Array) -> bool:
 
 
 def raise_on_failure(solution: Solution) -> None:
+    """The caller's own time limit only warns: the result so far is what was asked for."""
     if not _is_here(solution.converged):
         # All processes must raise alike, or some would wait for the others for ever.
         names = "converged", "status", "error_bound", "iterations"
         fields = {name: getattr(solution, name) for name in names}
         with precision_of(solution.error_bound.dtype):
             solution = solution.replace(**multihost_utils.process_allgather(fields, tiled=True))
-    if not np.asarray(solution.converged).all():
+    if np.asarray(solution.converged).all():
+        return
+    if not np.isin(np.asarray(solution.status), (Status.CONVERGED, Status.TIME_LIMIT)).all():
         raise ConvergenceError(solution)
+    warnings.warn(_describe(solution, Status.TIME_LIMIT), RuntimeWarning, stacklevel=2)
 
 
 def mask_failures(solution: Solution) -> Solution:

@@ -19,7 +19,7 @@ class Options(TypedDict, total=False):
         progress: Whether to show a progress bar. By default it appears in a terminal or a
             notebook, once the run is long.
         time_limit: Seconds, after which unfinished members end with `Status.TIME_LIMIT`, their
-            values so far, and a true bound.
+            values so far, and a true bound. That warns, and does not raise.
         checkpoint: A file that is kept up to date, and from which the same call resumes.
         devices: Where to solve: a device, a list to spread the work over, or a platform's name,
             such as ``"cpu"`` or ``"gpu"``, for all its devices.

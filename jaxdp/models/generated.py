@@ -137,7 +137,9 @@ def generate(rule: Rule, params: Any, discount: Array, complement: Array) -> Pro
         stored, rule.num_states, rule.num_actions * rule.width
     )
     cancellation = jnp.zeros((), dtype) if cancelled is None else cancelled.max()
-    constants = Constants(discount, complement, jnp.int32(rule.width), cancellation)
+    constants = Constants(
+        discount, complement, jnp.int32(rule.width), cancellation, cancelled is not None
+    )
     if rows is not None:
         return TableProcess(constants, Block(rows, payoffs[0], payoffs[1], ends))
     return GeneratedProcess(constants, params, ends, payoffs, None, rule)

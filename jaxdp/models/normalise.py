@@ -1,6 +1,5 @@
 """Rows of probabilities and of successors, checked and copied in one pass."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -95,10 +94,13 @@ def normalise_in_jax(rows: Array, dtype: Any, episodic: bool, source: Any) -> tu
         source = dtype
     rows = rows.astype(dtype)
     fixed = jax.lax.stop_gradient(rows)
-    # A long row must be added pairwise, or its rounding would exceed what is forgiven.
-    total = fused_sum if rows.shape[-1] <= 32 else functools.partial(jnp.sum, axis=-1)
-    mass = total(jnp.where(fixed >= 0, fixed, jnp.nan))
-    kinds = classify_rows(mass, True, total((fixed > 0).astype(dtype)), episodic, source)
+    if rows.shape[-1] <= 32:
+        mass, sound = fused_sum(jnp.where(fixed >= 0, fixed, jnp.nan)), True
+    else:  # added pairwise, or the rounding would exceed what is forgiven
+        mass, sound = fixed.sum(-1), fixed.min(-1) >= 0
+    # Counting costs a pass, and matters only in telling a tiny leak from rounding.
+    terms = fused_sum((fixed > 0).astype(dtype)) if episodic else rows.shape[-1]
+    kinds = classify_rows(mass, sound, terms, episodic, source)
     usable = jnp.where((kinds == INVALID)[..., None], 0, rows)
     return usable / jnp.where(kinds == COMPLETE, mass, 1)[..., None], kinds
 

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import register_dataclass
 
 from jaxdp.models.arrays import Array
-from jaxdp.models.propagators import Operator, contiguous_cost, propagator, with_diagonals
+from jaxdp.models.propagators import Operator, costs, propagator, with_diagonals
 from jaxdp.models.reductions import choose, fused_max, fused_sum, gather
 from jaxdp.models.rows import DenseRows, Rows, SparseRows
 
@@ -102,6 +102,15 @@ class Constants:
     terms: Array
     # The largest amount that cancelled in an expected reward, whose rounding error remains.
     cancellation: Array
+    # Whether rewards are means over outcomes or actions, which round once a term.
+    averaged: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+class Costs(NamedTuple):
+    """Roughly, in gathered entries."""
+
+    backup: Array | float
+    propagation: Array | float  # applying one policy's `propagator`
 
 
 class Process(abc.ABC):
@@ -154,6 +163,7 @@ class Process(abc.ABC):
                 constants,
                 terms=(constants.terms + 1) * self.num_actions,
                 cancellation=constants.cancellation + fused_max(cancelled),
+                averaged=True,
             )
         return self._restrict(policy, constants)
 
@@ -171,9 +181,9 @@ class Process(abc.ABC):
         return propagate
 
     @property
-    def propagation_cost(self) -> Array | float:
-        """Of applying a policy's `propagator` once, in gathered entries."""
-        return self.num_states * self.constants.terms.astype(np.float32)
+    def costs(self) -> Costs:
+        chain = self.num_states * jnp.maximum(self.constants.terms, 1).astype(np.float32)
+        return Costs(self.num_actions * chain, chain)
 
     @property
     def fits_one_kernel(self) -> bool:
@@ -226,8 +236,9 @@ class TableProcess(Process):
         return propagator(self.table.rows, weights, dtype)
 
     @property
-    def propagation_cost(self) -> Array | float:
-        return contiguous_cost(self.table.rows) or super().propagation_cost
+    def costs(self) -> Costs:
+        known = costs(self.table.rows)
+        return super().costs if known is None else Costs(*known)
 
     @property
     def fits_one_kernel(self) -> bool:

@@ -53,10 +53,14 @@ def propagator(rows: Rows, weights: Array, dtype: Any) -> Operator:
     return lambda x: sum(d * lax.pad(x, zero, by) for d, by in zip(diagonals, shifts, strict=True))
 
 
-def contiguous_cost(rows: Rows) -> float | None:
-    """What a `propagator` costs, in gathered entries, if it needs no gather."""
+def costs(rows: Rows) -> tuple[float, float] | None:
+    """Of one backup and of one `propagator`, in gathered entries, where row lengths mislead."""
     if isinstance(rows, DenseRows):
-        return len(rows.probabilities) ** 2 / 8
-    if isinstance(rows, SparseRows) and rows.offsets is not None:
-        return len(rows.successors) * len(rows.offsets) / 8
-    return None
+        return rows.probabilities.size / 4, len(rows.probabilities) ** 2 / 8
+    if not isinstance(rows, SparseRows):
+        return None
+    states, _, width = rows.successors.shape
+    if rows.overflow is not None:
+        extra = 2 * rows.overflow.segments.size
+        return rows.successors.size + extra, states * width + extra
+    return None if rows.offsets is None else (rows.successors.size, states * len(rows.offsets) / 8)

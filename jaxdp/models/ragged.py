@@ -3,20 +3,22 @@
 Users list their further outcomes as entries ``[..., E, 4]``: state, action, successor, probability.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.models.arrays import Array, as_array, float_dtype, is_traced, private_copy
+from jaxdp.models.arrays import Array, as_array, empty, float_dtype, is_traced, private_copy
 from jaxdp.models.normalise import Normalised, is_state
 from jaxdp.models.packing import places_in_rows
 from jaxdp.models.rows import Overflow, SparseRows
 from jaxdp.models.validation import COMPLETE, INVALID, classify_rows, common_batch_shape, first
 
 # An entry outside the table costs a sweep about as much as this many inside it.
-_OVERFLOW_COST = 8
+_OVERFLOW_COST = 4
+_GROUP = 8
 # A table with no more places than this is not worth splitting.
 _SMALL_TABLE = 1 << 16
 
@@ -138,6 +140,27 @@ def normalise(
     )
     most = terms.max((-2, -1)).astype(np.int32)
     return Normalised(table, kinds if episodic or kinds.any() else None, most), overflow
+
+
+def in_groups(overflow: Overflow) -> Overflow:
+    """One model's entries, with each row's padded by zeros to a multiple of the group."""
+    segments = np.asarray(overflow.segments)
+    lengths = np.bincount(segments, minlength=overflow.num_segments)
+    padding = -lengths % _GROUP
+    places = np.arange(len(segments)) + (np.cumsum(padding) - padding)[segments]
+
+    def padded(entries: Array) -> np.ndarray:
+        spread = empty((len(segments) + int(padding.sum()),), entries.dtype)
+        spread[:], spread[places] = 0, np.asarray(entries)
+        return spread
+
+    return dataclasses.replace(
+        overflow,
+        segments=np.repeat(np.arange(len(lengths), dtype=np.int32), lengths + padding),
+        successors=padded(overflow.successors),
+        probabilities=padded(overflow.probabilities),
+        group=_GROUP,
+    )
 
 
 def as_entries(overflow: Overflow) -> np.ndarray:

@@ -79,9 +79,14 @@ class Overflow:
     successors: Array  # [E]
     probabilities: Array  # [E]
     num_segments: int = dataclasses.field(metadata={"static": True})
+    # Every segment's length is a multiple of this, so that most adding needs no slow scatter.
+    group: int = dataclasses.field(default=1, metadata={"static": True})
 
     def total(self, entries: Array) -> Array:
-        sums = jax.ops.segment_sum(entries, self.segments, self.num_segments, True)
+        groups, segments = fused_sum(entries.reshape(-1, self.group)), self.segments[:: self.group]
+        sums = jax.ops.segment_sum(
+            groups, segments, self.num_segments, True, mode="promise_in_bounds"
+        )
         return gather(sums, self.segment_of_row)
 
     def largest(self, entries: Array) -> Array:

@@ -153,8 +153,12 @@ class SparseMDP(TableMDP):
         return SparseRows(self._successors, self._probabilities, self._overflow, self._offsets)
 
     def _find_fastest_form(self) -> "SparseMDP":
-        if self._overflow is not None:
-            return self
+        if (extra := self._overflow) is not None:
+            if extra.group > 1 or extra.segments.ndim > 1:
+                return self
+            if "grouped" not in self._derived:
+                self._derived["grouped"] = jax.tree.map(adopt, ragged.in_groups(extra))
+            return self._with(_overflow=self._derived["grouped"])
         if "offsets" not in self._derived:
             tables = np.asarray(self._successors), np.asarray(self._probabilities)
             self._derived["offsets"] = find_offsets(*tables)

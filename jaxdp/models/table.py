@@ -299,7 +299,8 @@ class TableMDP(MDP):
             cancellation = jnp.zeros((), self.dtype)
             if cancelled is not None:
                 cancellation = cancellation_in_use(rewards, self._terminal, cancelled).max()
-            constants = Constants(self._discount, self._complement, self._terms, cancellation)
+            scalars = self._discount, self._complement, self._terms, cancellation
+            constants = Constants(*scalars, averaged=cancelled is not None)
             return TableProcess(constants, block)
 
     def outcome_rewards(self, states: Array, actions: Array, outcomes: Array) -> Array | None:

@@ -43,12 +43,12 @@ class Iterate(NamedTuple):
 
 def _krylov_step_cost(process: Process) -> Array:
     """In sweeps: two float64 products, and the vector operations around them."""
-    return 4 + 6 * process.num_states / process.propagation_cost
+    return 4 + 6 * process.num_states / process.costs.propagation
 
 
 def _lu_cost(process: Process) -> Array:
     """In sweeps."""
-    return (process.num_states + 30.0) ** 3 / 24 / process.propagation_cost
+    return (process.num_states + 30.0) ** 3 / 24 / process.costs.propagation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,8 +113,7 @@ class Adaptive(Discounted, Light):
         iterate = Iterate(
             current, rate, run, settled, turn, iterate.retry_at, krylov, lu, np.False_
         )
-        backup_cost = process.num_states * (process.num_actions * process.constants.terms + 1.0)
-        sweeps *= process.propagation_cost / backup_cost
+        sweeps *= process.costs.propagation / process.costs.backup
         return iterate, context.progress(current.proof, 2 + sweeps)
 
     def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
