@@ -29,7 +29,7 @@ def backup(process: Process, values: Array | None) -> Array:
 def greedy(
     process: Process, values: Array | None, preferred: Array | None = None
 ) -> tuple[Array, Array]:
-    """`backup` and the actions that attain it: the first, or ``preferred[S]`` within two ulps."""
+    """`backup` and the actions that attain it: ``preferred[S]`` if they do, else the first."""
 
     def best(block: Block, preferred: Array | None) -> tuple[Array, Array]:
         return fused_argmax(_lookahead(process, block, values), preferred)

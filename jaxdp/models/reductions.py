@@ -64,29 +64,22 @@ def fused_max(array: Array) -> Array:
 
 @jax.custom_jvp
 def fused_argmax(array: Array, preferred: Array | None = None) -> tuple[Array, Array]:
-    """The maximum over the last axis, NaN if there is one, and its first position.
+    """The maximum over the last axis, NaN if there is one, and its ``preferred`` or first position.
 
-    The ``preferred`` position wins if it comes within two ulps. ``jnp.argmax`` cannot be lowered
-    for float64 inside a caller's float32 ``jit``.
+    ``jnp.argmax`` cannot be lowered for float64 inside a caller's float32 ``jit``.
     """
-    axis, margin = array.ndim - 1, 2 * jnp.finfo(array.dtype).eps
-
-    def merit(value: Array, position: Array) -> Array:
-        if preferred is None:
-            return value
-        return lax.select(position < 0, lax.max(value * (1 + margin), value * (1 - margin)), value)
 
     def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        first, second = merit(*a), merit(*b)
-        wins = (second > first) | ((second == first) & (b[1] < a[1])) | (second != second)
-        return lax.select(wins, b[0], a[0]), lax.select(wins, b[1], a[1])
+        second = (b[0] > a[0]) | ((b[0] == a[0]) & (b[1] < a[1]))
+        return lax.max(a[0], b[0]), lax.select(second, b[1], a[1])
 
+    axis = array.ndim - 1
     positions = lax.broadcasted_iota(np.int32, array.shape, axis)
     if preferred is not None:
         positions = jnp.where(positions == preferred[..., None], ~positions, positions)
     start = (np.array(-np.inf, array.dtype), np.int32(array.shape[-1] - 1))
     top, position = lax.reduce((array, positions), start, better, (axis,))
-    return top, lax.max(position, ~position)
+    return top, position if preferred is None else lax.max(position, ~position)
 
 
 @fused_argmax.defjvp

@@ -47,8 +47,8 @@ def _krylov_step_cost(process: Process) -> Array:
 
 
 def _lu_cost(process: Process) -> Array:
-    """In sweeps."""
-    return (process.num_states + 30.0) ** 3 / 24 / process.costs.propagation
+    """In sweeps, with the fixed cost of leaving the kernel."""
+    return ((process.num_states + 30.0) ** 3 / 24 + 4e4) / process.costs.propagation
 
 
 @dataclasses.dataclass(frozen=True)

@@ -113,6 +113,15 @@ class Alternating(Discounted):
 class PolicyIteration(Alternating):
     """Howard's method: exact evaluation, by LU where the matrix is small."""
 
+    def step(
+        self, context: Context, iterate: Improvement, target: Array
+    ) -> tuple[Improvement, Progress]:
+        new, progress = super().step(context, iterate, target)
+        # Rounding alone must not change an action.
+        kept = backup(context.process.under(iterate.policy), new.values)
+        tied = kept >= new.backed_up - 2 * jnp.finfo(kept.dtype).eps * abs(new.backed_up)
+        return new._replace(policy=jnp.where(tied, iterate.policy, new.policy)), progress
+
     def evaluate(self, context: Context, current: Improvement, target: Array) -> tuple[Array, Any]:
         equation, process = Correction.of(context, current), context.process
         if process.fits_densely:
