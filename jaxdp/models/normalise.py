@@ -101,8 +101,8 @@ def normalise_in_jax(rows: Array, dtype: Any, episodic: bool, source: Any) -> tu
     # Counting costs a pass, and matters only in telling a tiny leak from rounding.
     terms = fused_sum((fixed > 0).astype(dtype)) if episodic else rows.shape[-1]
     kinds = classify_rows(mass, sound, terms, episodic, source)
-    usable = jnp.where((kinds == INVALID)[..., None], 0, rows)
-    return usable / jnp.where(kinds == COMPLETE, mass, 1)[..., None], kinds
+    scaled = rows / jnp.where(kinds == COMPLETE, mass, 1)[..., None]
+    return jnp.where((kinds == INVALID)[..., None], 0, scaled), kinds
 
 
 _normalise_on_device = jax.jit(normalise_in_jax, static_argnums=(1, 2, 3))

@@ -1,6 +1,7 @@
 """Giving each member of a batch the algorithm that its discount needs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -51,6 +52,14 @@ def _step_if(condition: Array, step: Callable, context: Any, own: Any, iterate: 
     return when(condition, take, (own, iterate.progress))
 
 
+def _zeros_unless(condition: Array, function: Callable[[], Any]) -> Any:
+    """So that discounted members pay nothing for the analysis that γ = 1 needs."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    blank, structure = jax.tree.flatten(jax.tree.map(jnp.zeros_like, shapes))
+    found = when(condition, lambda _: jax.core.eval_jaxpr(traced.jaxpr, traced.consts), blank)
+    return structure.unflatten(found)
+
+
 @dataclasses.dataclass(frozen=True)
 class Either(Algorithm):
     """Both algorithms, of which a member steps only one."""
@@ -77,8 +86,8 @@ class Either(Algorithm):
     def init(self, context: tuple) -> Iterate:
         zero, is_one = jnp.zeros((), context[0].dtype), context[0].constants.complement == 0
         blank = Progress(zero, zero, zero, zero, zero, zero, jnp.int32(0))
-        first, second = self.discounted.init(context[1]), self.undiscounted.init(context[2])
-        return Iterate(first, second, is_one, blank, zero)
+        second = _zeros_unless(is_one, lambda: self.undiscounted.init(context[2]))
+        return Iterate(self.discounted.init(context[1]), second, is_one, blank, zero)
 
     def step(self, context: tuple, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
         iterate = self._at_one(context, iterate._replace(target=target))
@@ -95,7 +104,8 @@ class Either(Algorithm):
 
     def answer(self, context: tuple, iterate: Iterate) -> dict[str, Array]:
         first = self.discounted.answer(context[1], iterate.discounted)
-        second = self.undiscounted.answer(context[2], iterate.undiscounted)
+        answer = functools.partial(self.undiscounted.answer, context[2], iterate.undiscounted)
+        second = _zeros_unless(iterate.is_one, answer)
         return {name: jnp.where(iterate.is_one, second[name], first[name]) for name in first}
 
 
