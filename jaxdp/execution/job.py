@@ -49,7 +49,7 @@ class Job:
     def __init__(self, algorithm: Algorithm, batch: Batch, placement: Placement) -> None:
         self._algorithm, self._batch, self._placement = algorithm, batch, placement
         self._may_widen = batch.mdp.dtype == np.float32 and algorithm.stops_on_tolerance
-        self._x64 = jax.config.jax_enable_x64
+        self._x64 = jax.enable_x64.value
         schedules = placement.schedules
         self._queues: dict[Schedule, collections.deque] = {
             s: collections.deque() for s in schedules

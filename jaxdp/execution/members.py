@@ -87,6 +87,6 @@ def as_returned(results: Any) -> Any:
     if is_traced(leaves):
         return results
     wide = [x for x in leaves if x.dtype == np.float64]
-    truncated = wide and not jax.config.jax_enable_x64
+    truncated = wide and not jax.enable_x64.value
     to_numpy = truncated and getattr(wide[0], "is_fully_addressable", True)
     return jax.tree.unflatten(structure, map(np.asarray if to_numpy else adopt, leaves))

@@ -42,7 +42,7 @@ def read_devices(devices: Any) -> list[Any] | None:
 
 
 def default_device() -> Any:
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
@@ -56,7 +56,7 @@ def outside_any_mesh() -> Any:
 def stays_on_cpu(batch: Batch) -> bool:
     """Whether it is on the CPU, where JAX computes by default, and nobody has placed any of it."""
     placed = any(getattr(leaf, "committed", False) for leaf in batch.leaves)
-    return not placed and jax.config.jax_default_device is None and jax.default_backend() == "cpu"
+    return not placed and jax.default_device.value is None and jax.default_backend() == "cpu"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -76,7 +76,7 @@ class Schedule(abc.ABC):
         #: The work of one member's sweep.
         self.entries = batch.mdp.sweep_entries
         self.pace = Pace(sweeps_per_second(self.entries, self.platform), batch.mdp.num_states)
-        self._x64 = jax.config.jax_enable_x64
+        self._x64 = jax.enable_x64.value
         self._loaded: tuple[bytes, Batch] | None = None
 
     def chunks(self, members: np.ndarray | None = None) -> list[np.ndarray]:

@@ -94,7 +94,7 @@ class Solve:
     launch_bound: bool = False
 
     def __call__(self, mdp: MDP, arguments: Arguments) -> Solution:
-        with jax.enable_x64(self.widened or jax.config.jax_enable_x64):
+        with jax.enable_x64(self.widened or jax.enable_x64.value):
             run = self.run(mdp, arguments)
             return run.finish(self.advance(run, run.start(), np.inf))
 
@@ -173,7 +173,7 @@ class Attempt:
     algorithm: Algorithm
 
     def suits(self, batch: Batch) -> bool:
-        x64 = jax.config.jax_enable_x64
+        x64 = jax.enable_x64.value
         return _can_attempt(self.algorithm, batch.structure, batch.member_types, x64)
 
     def __call__(self, mdp: MDP, arguments: Arguments, sweeps: Array) -> Solution:

@@ -78,7 +78,7 @@ def _first_slice(algorithm: Algorithm, batch: Batch) -> tuple[Any, Solution]:
     if (attempt := Attempt(algorithm)).suits(batch):
         return None, alone(attempt, batch, (), (sweeps,))
     solve = Solve(algorithm)
-    layout = Layout.of(Start(solve), batch, jax.config.jax_enable_x64)
+    layout = Layout.of(Start(solve), batch, jax.enable_x64.value)
     return alone(Slice(solve, layout), batch, (layout.blank(()),), (-sweeps,))
 
 

@@ -41,7 +41,7 @@ def namespace(*arrays: Array) -> Any:
 
 def precision_of(dtype: Any) -> Any:
     """A context in which JAX computes in ``dtype`` whatever its global flag says."""
-    return jax.enable_x64(jax.config.jax_enable_x64 or dtype == np.float64)
+    return jax.enable_x64(jax.enable_x64.value or dtype == np.float64)
 
 
 def float_dtype(*fields: Any) -> np.dtype:
@@ -58,7 +58,7 @@ def float_dtype(*fields: Any) -> np.dtype:
     narrow = [x for x in floats if x.dtype.itemsize <= 4]
     if floats and len(narrow) == len(floats):
         return np.dtype(np.float32)
-    if is_traced(narrow) and not jax.config.jax_enable_x64:
+    if is_traced(narrow) and not jax.enable_x64.value:
         return np.dtype(np.float32)
     return np.dtype(np.float64)
 
@@ -128,7 +128,7 @@ def adopt(array: Array) -> Array:
 
 def for_user(array: Array) -> Array:
     """float64 goes back as NumPy while x64 is off, or JAX would truncate it at the next step."""
-    truncated = getattr(array, "dtype", None) == np.float64 and not jax.config.jax_enable_x64
+    truncated = getattr(array, "dtype", None) == np.float64 and not jax.enable_x64.value
     if truncated and not is_traced(array) and getattr(array, "is_fully_addressable", True):
         return np.asarray(array)
     return array

@@ -167,7 +167,7 @@ class MDP(abc.ABC):
     @staticmethod
     def _dtype_for(fields: list[Any], discount: Any) -> np.dtype:
         """A discount has a say only if its derivative could not otherwise be carried."""
-        binding = is_traced(discount) and not jax.config.jax_enable_x64
+        binding = is_traced(discount) and not jax.enable_x64.value
         return float_dtype(*fields, *[discount][:binding])
 
     def _set_discount(self, discount: Any, dtype: Any, batches: dict[str, tuple[int, ...]]) -> None:

@@ -37,13 +37,13 @@ def _fold(combine: Callable[[Array, Array], Array], identity: float, array: Arra
     if array.shape[-1] <= SHORT_AXIS:
         return functools.reduce(combine, [array[..., k] for k in range(array.shape[-1])])
     start, axes = np.array(identity, array.dtype), (array.ndim - 1,)
-    if array.shape[-1] <= 32:
+    if array.shape[-1] <= 32 or array.ndim == 1:
         return lax.reduce(array, start, combine, axes)
     # XLA would make a longer one into a tree, writing out its operand, unless it has a second.
-    operands = (array, jnp.zeros(array.shape, np.int8))
-    return lax.reduce(
-        operands, (start, np.int8(0)), lambda a, b: (combine(a[0], b[0]), a[1]), axes
-    )[0]
+    operands = (array, jnp.full_like(array, identity))
+    return combine(
+        *lax.reduce(operands, (start, start), lambda a, b: tuple(map(combine, a, b)), axes)
+    )
 
 
 @jax.custom_jvp

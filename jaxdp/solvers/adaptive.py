@@ -41,6 +41,12 @@ class Iterate(NamedTuple):
     solved: Array  # one of the two has just evaluated the policy
 
 
+def _krylov_steps(process: Process, iterate: Iterate) -> Array:
+    """More as slow steps pile up, because a restart forgets all; but within about a second."""
+    most = jnp.maximum(3e7 / process.num_states, _KRYLOV_STEPS)
+    return jnp.clip(jnp.float32(iterate.turn) ** 2 / 8, _KRYLOV_STEPS, most)
+
+
 def _krylov_step_cost(process: Process) -> Array:
     """In sweeps: two float64 products, and the vector operations around them."""
     return 4 + 6 * process.num_states / process.costs.propagation
@@ -104,11 +110,12 @@ class Adaptive(Discounted, Light):
 
         remaining = _sweeps_to_shrink(jnp.maximum(enough / after, 1e-9), rate)
         remaining = jnp.where(settled | iterate.solved, remaining, 0)
+        krylov_cost = _krylov_steps(process, iterate) * _krylov_step_cost(process)
         krylov_due = (process.num_states > _SMALL) & (turn >= iterate.retry_at)
-        krylov = krylov_due & (remaining > _KRYLOV_STEPS * _krylov_step_cost(process))
+        krylov = krylov_due & (remaining > krylov_cost)
         lu = process.fits_densely & ~krylov_due & (remaining > 2 * _lu_cost(process))
 
-        sweeps = 2 * pairs + iterate.wants_krylov * _KRYLOV_STEPS * _krylov_step_cost(process)
+        sweeps = 2 * pairs + iterate.wants_krylov * krylov_cost
         sweeps += iterate.wants_lu * _lu_cost(process)
         iterate = Iterate(
             current, rate, run, settled, turn, iterate.retry_at, krylov, lu, np.False_
@@ -145,7 +152,7 @@ def _factorise(context: Context, iterate: Iterate) -> Iterate:
 def _try_krylov(context: Context, iterate: Iterate) -> Iterate:
     process, equation = context.process, Correction.of(context, iterate.current)
     apply, before = equation.operator(process.dtype), iterate.current.residual(context)
-    x, steps = bicgstab(apply, equation.rhs, _DEEP * before, _KRYLOV_STEPS)
+    x, steps = bicgstab(apply, equation.rhs, _DEEP * before, _krylov_steps(process, iterate))
     removed = x - apply(x)
     by_sweeps = before * iterate.rate ** (steps * _krylov_step_cost(process))
     won = norm(equation.rhs - removed) < by_sweeps

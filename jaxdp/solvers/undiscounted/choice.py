@@ -57,7 +57,7 @@ def _zeros_unless(condition: Array, function: Callable[[], Any]) -> Any:
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
     blank, structure = jax.tree.flatten(jax.tree.map(jnp.zeros_like, shapes))
     found = when(condition, lambda _: jax.core.eval_jaxpr(traced.jaxpr, traced.consts), blank)
-    return structure.unflatten(found)
+    return jax.tree.unflatten(structure, found)
 
 
 @dataclasses.dataclass(frozen=True)
