@@ -39,3 +39,4 @@ def compile_quickly(request):
     """Compiling takes most of the time, so only the core's tests pay for fully optimised code."""
     core = request.path.stem in ("test_bounds", "test_solvers", "test_batches")
     jax.config.update("jax_disable_most_optimizations", not core)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not core)  # child processes must round alike

@@ -92,6 +92,7 @@ def test_inside_the_callers_transformations(transform):
     assert_within_bound(transform(jaxdp.solve)(DenseMDP(P, R, 0.95)), OPTIMUM)
 
 
+@pytest.mark.slow
 def test_nested_vmap_over_a_model_built_inside():
     def values(rewards, discount):
         return jaxdp.value_iteration(DenseMDP(P[0].astype("f4"), rewards, discount)).values

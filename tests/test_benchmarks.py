@@ -105,6 +105,7 @@ def test_a_job_that_raises_crashes_or_hangs_costs_only_itself():
     ]
 
 
+@pytest.mark.slow
 def test_the_gpu_command_rehearses_on_a_cpu(python, tmp_path):
     names = ["check/bellman_backup", "curve/local/float32"]
     names += ["workload/batch-tiny/float64", "baselines/batch-tiny/float64"]

@@ -26,17 +26,20 @@ def cpus(count):
         (jax.devices()[:1] * 2, "twice"),
     ],
 )
+@pytest.mark.slow
 def test_bad_devices_are_refused(devices, message):
     with pytest.raises(ValueError, match=message):
         jaxdp.solve(ring(0.9), devices=devices)
 
 
+@pytest.mark.slow
 def test_four_devices(python):
     with python("-m", "pytest", "-xq", "tests/devices/four.py", **cpus(4)) as process:
         output = process.communicate(timeout=600)[0]
     assert process.returncode == 0, output
 
 
+@pytest.mark.slow
 def test_two_processes(python):
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs a network namespace, to keep the test on loopback")

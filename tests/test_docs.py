@@ -28,6 +28,7 @@ def snippets(page):
     return SNIPPET.findall(page.read_text(encoding="utf-8"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
 def test_snippets_run(page):
     namespace = {"__name__": "__main__"}
@@ -36,6 +37,7 @@ def test_snippets_run(page):
     assert "jaxdp" in namespace
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_examples_print_a_result(example, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", [str(example)])

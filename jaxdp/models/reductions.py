@@ -37,9 +37,10 @@ def _fold(combine: Callable[[Array, Array], Array], identity: float, array: Arra
     if array.shape[-1] <= SHORT_AXIS:
         return functools.reduce(combine, [array[..., k] for k in range(array.shape[-1])])
     start, axes = np.array(identity, array.dtype), (array.ndim - 1,)
-    if array.shape[-1] <= 32 or array.ndim == 1:
+    if array.shape[-1] <= 32 or array.ndim == 1 or array.size <= 1 << 20:
         return lax.reduce(array, start, combine, axes)
-    # XLA would make a longer one into a tree, writing out its operand, unless it has a second.
+    # XLA makes a long reduction into a tree, writing out its operand, unless it has a second one.
+    # That is quick while it stays in cache.
     operands = (array, jnp.full_like(array, identity))
     return combine(
         *lax.reduce(operands, (start, start), lambda a, b: tuple(map(combine, a, b)), axes)
