@@ -6,6 +6,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ import numpy as np
 import jaxdp
 from benchmarks.cases import Case
 from benchmarks.peers import Setting, mpi
-from benchmarks.race import Options, peer_table, race, race_table, solve_case
+from benchmarks.race import Options, fastest, peer_table, race, race_table, solve_case
+from benchmarks.report import duration, figure_file, ratio
 from jaxdp import problems
 
 
@@ -169,3 +171,20 @@ def jobs(options: Options) -> dict[str, Callable[[], dict]]:
 
 def tables(rows: list[dict]) -> dict[str, str]:
     return {"workloads": race_table(rows), "workloads-peers": peer_table(rows)}
+
+
+def plot(rows: list[dict], folder: Path) -> None:
+    raced = [(row, fastest(row, "solve")) for row in rows if row["name"] in WORKLOADS]
+    raced = [(row, peer) for row, peer in reversed(raced) if peer]
+    if not raced:
+        return
+    leads = [peer["solve"] / row["solve"] for row, peer in raced]
+    labels = [
+        f"{ratio(lead)}: {duration(row['solve'])} against {duration(peer['solve'])}"
+        for lead, (row, peer) in zip(leads, raced, strict=True)
+    ]
+    with figure_file(folder / "workloads.png", (8, 3.4)) as figure:
+        axes = figure.subplots()
+        axes.bar_label(axes.barh([row["name"] for row, _ in raced], leads), labels, padding=4)
+        axes.set(xlabel="times as fast as the fastest peer, warm solve", xlim=(0, 1.6 * max(leads)))
+        axes.spines[["top", "right"]].set_visible(False)
