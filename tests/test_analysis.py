@@ -191,3 +191,11 @@ def test_large_chains_are_solved_iteratively_and_never_silently_wrong():
 def test_bad_arguments_are_refused(change, message):
     with pytest.raises(ValueError, match=message):
         simulate(model("dense"), **{"policy": ACTIONS, "start": 0, "steps": 5} | change)
+
+
+def test_simulating_a_batch_that_shares_large_dense_rows():
+    size, scales = 70, np.arange(1.0, 5)
+    stay_or_advance = np.stack([np.eye(size), np.roll(np.eye(size), 1, 1)], 1)
+    rewards = scales[:, None, None] * np.arange(size)[:, None] * np.ones(2)
+    episodes = simulate(DenseMDP(stay_or_advance, rewards, 0.5), np.ones(size, int), 0, steps=3)
+    np.testing.assert_allclose(episodes.returns[:, 0], scales * (0 + 0.5 * 1 + 0.25 * 2))

@@ -13,7 +13,7 @@ from jaxdp.models.base import MDP
 from jaxdp.models.lottery import NOWHERE, Lottery, entry_of, lottery
 from jaxdp.models.process import Process, TableProcess
 from jaxdp.models.reductions import gather
-from jaxdp.models.rows import DenseRows
+from jaxdp.models.rows import DenseRows, MixedRows
 
 
 class Step(NamedTuple):
@@ -37,7 +37,10 @@ class Sampler:
     @classmethod
     def of(cls, mdp: MDP, only: Array | None = None) -> "Sampler":
         """Prepare all rows, or ``only[S]`` one action in each state."""
-        process = mdp.process() if only is None else mdp.process().under(only)
+        whole = mdp.process()
+        process = whole if only is None else whole.under(only)
+        if isinstance(process, TableProcess) and isinstance(process.table.rows, MixedRows):
+            process = whole  # rows that a batch shares are never picked apart
         if isinstance(process, TableProcess):
             return cls(mdp, process, lottery(process.table.rows, process.table.leaks))
         return cls(mdp, process, None)
