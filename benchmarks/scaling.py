@@ -155,7 +155,7 @@ def tables(rows: list[dict]) -> dict[str, str]:
 def draw(panel: Any, points: list[dict], style: str = "o-", **options: Any) -> None:
     panel.loglog(*np.array([[p["size"], p["seconds"]] for p in points]).T, style, **options)
     panel.grid(True, alpha=0.3)
-    panel.legend(fontsize="small")
+    panel.legend(fontsize="small", loc="lower center", bbox_to_anchor=(0.5, 1))
 
 
 def plot(rows: list[dict], folder: Path) -> None:

@@ -1,7 +1,7 @@
 """Grid worlds from a text map, and random mazes: examples of `SparseMDP`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import ndimage
@@ -9,7 +9,7 @@ from scipy import ndimage
 from jaxdp.models import DenseMDP, SparseMDP
 from jaxdp.problems.parameters import Parameter, check_sizes, probability, real
 
-Layout = str | Sequence[Any] | np.ndarray
+Layout: TypeAlias = str | Sequence[Any] | np.ndarray
 
 CELLS = {".": "floor", "F": "floor", "S": "start", "G": "goal", "H": "hole", "#": "wall"}
 # The change of (row, column) for left, down, right and up: FrozenLake's order.
