@@ -63,7 +63,7 @@ class Columns:
         for position in np.flatnonzero(faulty)[:1]:
             cell = self._cells[role].iloc[position : position + 1].tolist()[0]
             raise ValueError(
-                f"column {self._headers[role]!r} has {cell!r} in {self.row(int(position))}, {problem}"
+                f"column {self._headers[role]!r} has {cell!r} in {self.row(position)}, {problem}"
             )
 
     def allow_blanks(self, role: str, rows: np.ndarray) -> None:
@@ -74,7 +74,7 @@ class Columns:
         cells = self._cells[role]
         for position in np.flatnonzero(cells.isna() & ~self._excused.get(role, np.False_))[:1]:
             raise ValueError(
-                f"column {self._headers[role]!r} is blank in {self.row(int(position))}{hint}"
+                f"column {self._headers[role]!r} is blank in {self.row(position)}{hint}"
             )
         return cells
 
