@@ -26,6 +26,12 @@ class Outline(NamedTuple):
     anchor: Array  # a state that is not terminal, if there is one
 
 
+def first_live_state(process: Process) -> Array:
+    if process.terminal is None:
+        return np.int32(0)
+    return fused_argmax((~process.terminal).astype(np.float32))[1]
+
+
 def outline(process: Process) -> Outline:
     terminal = process.terminal
 
@@ -40,10 +46,7 @@ def outline(process: Process) -> Outline:
 
     can_end, rewards = process.map_blocks(survey)
     closed = jnp.bool_(True) if can_end is None else fused_max(can_end) == 0
-    anchor: Array = (
-        np.int32(0) if terminal is None else fused_argmax((~terminal).astype(np.float32))[1]
-    )
-    return Outline(closed, fused_max(rewards), anchor)
+    return Outline(closed, fused_max(rewards), first_live_state(process))
 
 
 class Range(NamedTuple):

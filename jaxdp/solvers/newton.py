@@ -1,23 +1,15 @@
 """Newton's step for a Bellman equation: x = residual + γ P x under the greedy policy."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxdp.bellman.bounds import centred, ranges
+from jaxdp.bellman.bounds import centred, first_live_state, ranges
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Process
-from jaxdp.models.reductions import fused_argmax
 from jaxdp.solvers.linear import norm, solve_linear, when
 from jaxdp.solvers.policy_iteration import Correction
 
 _FACTORISED_STATES = 512
-
-
-def first_live_state(process: Process) -> Array:
-    if process.terminal is None:
-        return jnp.int32(0)
-    return fused_argmax((~process.terminal).astype(np.float32))[1]
 
 
 def newton_step(chain: Process, closed: Array, residual: Array, goal: Array) -> tuple[Array, Array]:

@@ -22,7 +22,7 @@ from jaxdp.models.reductions import fused_max
 from jaxdp.solvers.discounted import Context
 from jaxdp.solvers.linear import norm, when
 from jaxdp.solvers.loop import Algorithm, Arguments, Progress
-from jaxdp.solvers.newton import first_live_state, newton_step
+from jaxdp.solvers.newton import newton_step
 from jaxdp.solvers.solution import Status
 
 
@@ -156,6 +156,6 @@ class RelativeValueIteration(Algorithm):
 
     def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
         process, latest = context.process, iterate.latest
-        reference = jnp.where(context.outline.closed, latest.values[first_live_state(process)], 0)
+        reference = jnp.where(context.outline.closed, latest.values[context.outline.anchor], 0)
         values = process.pinned(latest.values - reference)
         return {"values": values, "policy": latest.policy, "gain": latest.gain.middle}
