@@ -1,6 +1,7 @@
 """Slices, time limits, progress, checkpoints and Ctrl-C."""
 
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -16,6 +17,7 @@ from jaxdp import SparseMDP, Status
 from jaxdp.execution import progress, schedules, slices
 from jaxdp.execution.fingerprint import fingerprint
 from tests.test_batches import counting_compilations
+from tests.test_storage import FIXTURES
 
 STATES = 8
 BATCH = np.linspace(0.9, 0.99, 24)
@@ -244,3 +246,26 @@ def test_large_members_are_solved_where_they_lie(monkeypatch):
     monkeypatch.setattr(schedules, "alone", spy)
     np.testing.assert_allclose(jaxdp.value_iteration(mdp, devices=jax.devices("cpu")[0]).values, 2)
     assert [np.shares_memory(table, mdp.transitions) for table in tables] == [True] * 3
+
+
+def stored_runs():
+    """Models whose probabilities are exact in binary, so that every machine builds the same bits."""
+    states = np.arange(40)
+    ahead = np.stack([(states + 1) % 40, (states + 3) % 40], -1)[:, None]
+    successors, rewards = np.concatenate([ahead, ahead[::-1]], 1), states[:, None] % [5, 7] / 4
+    halves = np.full(successors.shape, 0.5)
+    sparse = SparseMDP(successors, halves, rewards, 0.9375)
+    halves[0, 0] = 0.25
+    longer = [[0, 0, 7, 0.25], [0, 0, 9, 0.25]]
+    return {
+        "batch": sparse.to_dense().replace(discount=[0.5, 0.9375]),
+        "uneven": SparseMDP(successors, halves, rewards, 0.9375, overflow=longer),
+    }
+
+
+@pytest.mark.parametrize("name", ["batch", "uneven"])
+def test_a_checkpoint_of_format_1_resumes(name, tmp_path):
+    path = shutil.copy(FIXTURES / f"checkpoint_{name}_v1.npz", tmp_path)
+    mdp = stored_runs()[name]
+    resumed = jaxdp.solve(mdp, checkpoint=path)
+    np.testing.assert_allclose(resumed.values, jaxdp.value_iteration(mdp).values, atol=2e-6)
