@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Block, Process
-from jaxdp.models.reductions import fused_argmax, fused_max, fused_sum
+from jaxdp.models.reductions import SHORT_AXIS, fused_argmax, fused_max, fused_sum
 from jaxdp.models.validation import INVALID, classify_rows
 
 
@@ -32,7 +32,10 @@ def greedy(
     """`backup` and the actions that attain it: ``preferred[S]`` if they do, else the first."""
 
     def best(block: Block, preferred: Array | None) -> tuple[Array, Array]:
-        return fused_argmax(_lookahead(process, block, values), preferred)
+        q = _lookahead(process, block, values)
+        # A choice among few actions is often mispredicted, which would stall the gathers around it.
+        few = q.shape[1] <= SHORT_AXIS
+        return fused_argmax(lax.optimization_barrier(q) if few else q, preferred)
 
     return process.map_blocks(best, preferred)
 

@@ -95,7 +95,8 @@ def _by_member(table: dict, count: int, num_states: int) -> dict:
     """Split the B·S states of `tabulate`'s result into B members."""
     for name in table.keys() & {"successors", "probabilities", "rewards"}:
         table[name] = table[name].reshape(count, num_states, *table[name].shape[1:])
-    if (entries := table["overflow"]) is not None:
+    if table["overflow"] is not None:
+        entries = table["overflow"].entries()
         members, entries[:, 0] = np.divmod(entries[:, 0].astype(np.int64), num_states)
         places = places_in_rows(members, count)
         table["overflow"] = np.zeros((count, places.max() + 1, 4))

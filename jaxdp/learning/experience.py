@@ -192,8 +192,8 @@ def _count_rows(counts: sparse.csr_array, lengths: np.ndarray, dtype: Any) -> Sp
     if table["successors"].size <= _SMALL_TABLE:
         width = min(_round_up(max(width, 4)), counts.shape[1])
     if table["overflow"] is not None:
-        states, actions, successors, amounts = table["overflow"].T
-        pairs, segments = np.unique(states * lengths.shape[1] + actions, return_inverse=True)
+        _, pairs, extra, successors, amounts = table["overflow"]
+        segments = np.repeat(np.arange(len(pairs)), extra)
         segment_of_row, size = np.zeros(lengths.shape, np.int32), _round_up(len(segments))
         segment_of_row.flat[pairs] = 1 + np.arange(len(pairs))
         overflow = Overflow(

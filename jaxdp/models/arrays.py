@@ -154,4 +154,9 @@ def _pool() -> ThreadPoolExecutor:
 def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """``map`` on one thread a core; NumPy and compiled JAX both release the GIL."""
     items = list(items)
-    return list((_pool().map if len(items) > 1 else map)(function, items))
+    if len(items) <= 1:
+        return list(map(function, items))
+    # In runs, because threads that take turns wait for each other's fresh pages of memory.
+    size = -(-len(items) // (4 * core_count()))
+    runs = (items[start : start + size] for start in range(0, len(items), size))
+    return [result for run in _pool().map(lambda r: list(map(function, r)), runs) for result in run]

@@ -110,7 +110,7 @@ _normalise_on_device = jax.jit(normalise_in_jax, static_argnums=(1, 2, 3))
 
 def is_state(numbers: Array, num_states: int) -> Array:
     known = (numbers >= 0) & (numbers <= _last_state(numbers.dtype, num_states))
-    return known if numbers.dtype.kind in "iub" else known & (numbers % 1 == 0)
+    return known if numbers.dtype.kind in "iub" else known & (numbers == numbers.round())
 
 
 def _last_state(dtype: np.dtype, num_states: int) -> int:

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -40,7 +41,10 @@ def propagator(rows: Rows, weights: Array, dtype: Any) -> Operator:
     if isinstance(rows, DenseRows):
         matrix = (weights[:, None] * rows.probabilities[:, 0]).astype(dtype)
         return functools.partial(contract, "st,t->s", matrix)
-    if not isinstance(rows, SparseRows) or rows.overflow is not None:
+    if isinstance(rows, SparseRows) and rows.overflow is not None:
+        narrow = jax.tree.map(lambda x: x.astype(dtype) if x.dtype == weights.dtype else x, rows)
+        return lambda x: weights.astype(dtype) * narrow.expect(x)[:, 0]
+    if not isinstance(rows, SparseRows):
         return lambda x: (weights * rows.expect(x.astype(weights.dtype))[:, 0]).astype(dtype)
     if rows.offsets is None:
         scaled = (weights[:, None] * rows.probabilities[:, 0]).astype(dtype)

@@ -4,14 +4,15 @@ Users list their further outcomes as entries ``[..., E, 4]``: state, action, suc
 """
 
 import dataclasses
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.models.arrays import Array, as_array, empty, float_dtype, is_traced, private_copy
-from jaxdp.models.normalise import Normalised, is_state
+from jaxdp.models.normalise import Normalised, clamp_successors, is_state, row_sums
 from jaxdp.models.packing import places_in_rows
 from jaxdp.models.rows import Overflow, SparseRows
 from jaxdp.models.validation import COMPLETE, INVALID, classify_rows, common_batch_shape, first
@@ -21,6 +22,31 @@ _OVERFLOW_COST = 4
 _GROUP = 8
 # A table with no more places than this is not worth splitting.
 _SMALL_TABLE = 1 << 16
+
+
+class Tails(NamedTuple):
+    """Entries as they were given, sorted by row. Every member of a batch has equally many."""
+
+    shape: tuple[int, ...]  # [..., S, A]
+    rows: np.ndarray  # [L]: the flat places in that shape of the rows that have any
+    lengths: np.ndarray  # [L]
+    successors: np.ndarray  # [E]
+    probabilities: np.ndarray  # [E]
+
+    def per_row(self, entries: np.ndarray) -> np.ndarray:
+        """``[E] -> [L]``: the sums."""
+        return np.add.reduceat(entries, np.cumsum(self.lengths) - self.lengths, dtype=np.float64)
+
+    def of_row(self, at: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """The successors and probabilities of ``(*member, state, action)``, which broadcasts."""
+        row = np.ravel_multi_index(at[-len(self.shape) :], self.shape, mode="wrap")
+        own = np.repeat(self.rows == row, self.lengths)
+        return self.successors[own], self.probabilities[own]
+
+    def entries(self) -> np.ndarray:
+        """``[E, 4]``, for a single model."""
+        pairs = np.unravel_index(np.repeat(self.rows, self.lengths), self.shape)
+        return np.stack([*pairs, self.successors, self.probabilities], -1)
 
 
 def tabulate(
@@ -33,27 +59,28 @@ def tabulate(
 
     The entries' rewards are kept if all rows fit the table, and else averaged over each row.
     """
-    width = _best_width(lengths.ravel())
-    inside = np.arange(width) < lengths[..., None]
+    shape, lengths = lengths.shape, lengths.ravel()
+    width = _best_width(lengths)
     arguments: dict[str, Any] = {"overflow": None}
     kept: Any = slice(None)
-    if lengths.max() > width:
-        rows = np.repeat(np.arange(lengths.size), lengths.ravel())
-        kept = places_in_rows(rows, lengths.size) < width
-        pairs = np.unravel_index(rows[~kept], lengths.shape)
-        arguments["overflow"] = np.stack([*pairs, successors[~kept], probabilities[~kept]], -1)
+    if len(long := np.flatnonzero(lengths > width)):
+        runs = np.stack([lengths.clip(max=width), (lengths - width).clip(min=0)], -1)
+        beyond = np.repeat(np.tile([False, True], len(lengths)), runs.ravel())
+        tails = successors[beyond], probabilities[beyond]
+        arguments["overflow"], kept = Tails(shape, long, lengths[long] - width, *tails), ~beyond
         if rewards is not None:
-            paid = np.bincount(
-                rows, probabilities * np.where(probabilities > 0, rewards, 0), lengths.size
-            )
-            mean = paid.reshape(lengths.shape).astype(float_dtype(probabilities, rewards))
-            arguments.update(rewards=mean, reward_per="action")
+            rows = np.repeat(np.arange(len(lengths)), lengths)
+            paid = probabilities * np.where(probabilities > 0, rewards, 0)
+            mean = np.bincount(rows, paid, len(lengths)).astype(float_dtype(probabilities, rewards))
+            arguments.update(rewards=mean.reshape(shape), reward_per="action")
+    full = lengths.min() >= width
+    inside = None if full else np.flatnonzero(np.arange(width) < lengths[:, None])
 
     def padded(entries: np.ndarray) -> np.ndarray:
-        if len(entries := entries[kept]) == inside.size:
-            return entries.reshape(inside.shape)
-        table = np.zeros(inside.shape, entries.dtype)
-        table[inside] = entries
+        if full:
+            return entries[kept].reshape(*shape, width)
+        table = np.zeros((*shape, width), entries.dtype)
+        table.reshape(-1)[inside] = entries[kept]
         return table
 
     if rewards is not None and "rewards" not in arguments:
@@ -72,91 +99,90 @@ def _best_width(lengths: np.ndarray) -> int:
     return int(costs[1:].argmin()) + 1
 
 
-def read_entries(entries: Any, table: tuple[int, ...]) -> np.ndarray | None:
+def read_entries(entries: Any, table: tuple[int, ...]) -> Tails | None:
     """Check the entries' shape and rows; None if there are none."""
+    if entries is None or isinstance(entries, Tails):
+        return entries
     entries = as_array("overflow", entries)
     if is_traced(entries):
         raise ValueError("overflow must be concrete: it decides the shapes of the model")
     entries = np.asarray(entries, np.float64)
     if entries.ndim < 2 or entries.shape[-1] != 4:
         raise ValueError(f"overflow has shape {entries.shape}, but must be [..., E, 4]")
-    common_batch_shape({"overflow": entries.shape[:-2], "probabilities": table[:-3]})
-    known = is_state(entries[..., 0], table[-3]) & is_state(entries[..., 1], table[-2])
+    batch = common_batch_shape({"overflow": entries.shape[:-2], "probabilities": table[:-3]})
+    size, num_actions = table[-3:-1]
+    known = is_state(entries[..., 0], size) & is_state(entries[..., 1], num_actions)
     if at := first(~known):
         state, action = entries[at][:2]
         raise ValueError(
             f"overflow lists state {state:g}, action {action:g}, which the model lacks"
         )
-    return entries if entries.size else None
+    if not entries.size:
+        return None
+    entries = np.broadcast_to(entries, (*batch, *entries.shape[-2:]))
+    members = np.arange(math.prod(batch)).reshape(*batch, 1)
+    rows = ((members * size + entries[..., 0]) * num_actions + entries[..., 1]).astype(np.int64)
+    order = np.argsort(rows.ravel(), kind="stable")
+    columns = (entries[..., column].ravel()[order] for column in (2, 3))
+    return Tails((*batch, size, num_actions), *np.unique(rows, return_counts=True), *columns)
 
 
 def normalise(
-    table: Array, entries: np.ndarray, dtype: Any, episodic: bool
+    table: Array, tails: Tails, dtype: Any, episodic: bool
 ) -> tuple[Normalised, Overflow]:
-    """As `normalise.normalise`, for rows that lie partly in the table and partly in entries."""
+    """As `normalise.normalise`, for rows that lie partly in the table and partly in tails."""
     if is_traced(table):
         raise ValueError("a model with overflow needs concrete probabilities")
-    *_, size, num_actions, width = table.shape
-    batch = np.broadcast_shapes(table.shape[:-3], entries.shape[:-2])
-    shape, source = (*batch, size, num_actions), table.dtype
-    table = private_copy(np.broadcast_to(np.asarray(table), (*shape, width)), dtype)
-    entries = np.broadcast_to(entries, (*batch, *entries.shape[-2:]))
-
-    local = (entries[..., 0] * num_actions + entries[..., 1]).astype(np.int64)
-    order = np.argsort(local, axis=-1, kind="stable")
-    local, targets, tails = (
-        np.take_along_axis(x, order, -1) for x in (local, entries[..., 2], entries[..., 3])
-    )
-    members = np.arange(local.size // local.shape[-1]).reshape(*batch, 1)
-    rows = (local + members * size * num_actions).ravel()
-    starts = np.flatnonzero(np.diff(rows, prepend=-1))
-
-    def per_row(values: np.ndarray) -> np.ndarray:
-        totals = np.zeros(shape)
-        totals.flat[rows[starts]] = np.add.reduceat(values.ravel(), starts, dtype=np.float64)
-        return totals
+    (*batch, size, num_actions), rows, lengths, _, chances = tails
+    shape, source = (*tails.shape, table.shape[-1]), table.dtype
+    table = private_copy(np.broadcast_to(np.asarray(table), shape), dtype)
+    heads = table.reshape(-1, shape[-1])
+    successors, unknown = clamp_successors(tails.successors, size)
 
     with np.errstate(all="ignore"):
-        known = is_state(targets, size)
-        mass = table.sum(-1, dtype=np.float64) + per_row(tails)
-        terms = (table > 0).sum(-1) + per_row(tails > 0)
-        sound = (table >= 0).all(-1) & (per_row(~((tails == 0) | (tails > 0) & known)) == 0)
+        mass, terms = heads.sum(-1, dtype=np.float64), row_sums(heads > 0)
+        sound = np.full(len(heads), True) if heads.min() >= 0 else (heads >= 0).all(-1)
+        mass[rows] += tails.per_row(chances)
+        if unknown is None and chances.min() > 0:
+            terms[rows] += lengths
+        else:
+            terms[rows] += tails.per_row(chances > 0)
+            possible = chances > 0 if unknown is None else (chances > 0) & ~unknown
+            sound[rows] &= tails.per_row(~(possible | (chances == 0))) == 0
         kinds = classify_rows(mass, sound, terms, episodic, source)
         off = (kinds == COMPLETE) & (abs(mass - 1) > 2 * np.finfo(dtype).eps)
         divisor = np.where(off, mass, 1)
-        table /= divisor[..., None]
-        table[kinds == INVALID] = 0
-        tails = np.where(kinds.flat[rows] == INVALID, 0, tails.ravel() / divisor.flat[rows])
+        heads[off] /= mass[off, None]
+        scaled = empty(chances.shape, dtype)
+        np.divide(chances, np.repeat(divisor[rows], lengths), out=scaled, casting="unsafe")
+    if (invalid := kinds == INVALID).any():
+        heads[invalid] = scaled[np.repeat(invalid[rows], lengths)] = 0
 
-    segments = np.cumsum(np.diff(local, prepend=-1) > 0, -1, dtype=np.int32)
-    segment_of_row = np.zeros(shape, np.int32)
-    segment_of_row.flat[rows] = segments.ravel()
-    overflow = Overflow(
-        segment_of_row,
-        segments,
-        np.where(known, targets, 0).astype(np.int32),
-        tails.reshape(local.shape).astype(dtype),
-        int(segments.max()) + 1,
-    )
-    most = terms.max((-2, -1)).astype(np.int32)
+    members = rows // (size * num_actions)
+    numbers = (1 + places_in_rows(members, math.prod(batch))).astype(np.int32)
+    segment_of_row = np.zeros(tails.shape, np.int32)
+    segment_of_row.reshape(-1)[rows] = numbers
+    entries = (x.reshape(*batch, -1) for x in (np.repeat(numbers, lengths), successors, scaled))
+    overflow = Overflow(segment_of_row, *entries, num_segments=int(numbers.max()) + 1)
+    most, kinds = terms.reshape(*batch, -1).max(-1).astype(np.int32), kinds.reshape(tails.shape)
     return Normalised(table, kinds if episodic or kinds.any() else None, most), overflow
 
 
 def in_groups(overflow: Overflow) -> Overflow:
     """One model's entries, with each row's padded by zeros to a multiple of the group."""
-    segments = np.asarray(overflow.segments)
-    lengths = np.bincount(segments, minlength=overflow.num_segments)
+    numbers = np.arange(overflow.num_segments + 1, dtype=np.int32)
+    lengths = np.diff(np.searchsorted(np.asarray(overflow.segments), numbers))
     padding = -lengths % _GROUP
-    places = np.arange(len(segments)) + (np.cumsum(padding) - padding)[segments]
+    real = np.repeat(np.tile([True, False], len(lengths)), np.stack([lengths, padding], -1).ravel())
 
     def padded(entries: Array) -> np.ndarray:
-        spread = empty((len(segments) + int(padding.sum()),), entries.dtype)
-        spread[:], spread[places] = 0, np.asarray(entries)
+        spread = empty(real.shape, entries.dtype)
+        spread[:], spread[real] = 0, np.asarray(entries)
         return spread
 
     return dataclasses.replace(
         overflow,
-        segments=np.repeat(np.arange(len(lengths), dtype=np.int32), lengths + padding),
+        segments=np.repeat(numbers[:-1], lengths + padding),
         successors=padded(overflow.successors),
         probabilities=padded(overflow.probabilities),
         group=_GROUP,

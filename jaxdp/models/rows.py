@@ -83,7 +83,14 @@ class Overflow:
     group: int = dataclasses.field(default=1, metadata={"static": True})
 
     def total(self, entries: Array) -> Array:
-        groups, segments = fused_sum(entries.reshape(-1, self.group)), self.segments[:: self.group]
+        return self._add_groups(fused_sum(entries.reshape(-1, self.group)))
+
+    def expect(self, values: Array) -> Array:
+        groups = (x.reshape(-1, self.group) for x in (self.probabilities, self.successors))
+        return self._add_groups(sparse_product(*groups, values))
+
+    def _add_groups(self, groups: Array) -> Array:
+        segments = self.segments[:: self.group]
         sums = jax.ops.segment_sum(
             groups, segments, self.num_segments, True, mode="promise_in_bounds"
         )
@@ -110,9 +117,7 @@ class SparseRows:
 
     def expect(self, values: Array) -> Array:
         expected = sparse_product(self.probabilities, self.successors, values)
-        if (extra := self.overflow) is not None:
-            expected += extra.total(extra.probabilities * gather(values, extra.successors))
-        return expected
+        return expected if self.overflow is None else expected + self.overflow.expect(values)
 
     def highest(self, values: Array) -> Array:
         def possible(rows: "SparseRows | Overflow") -> Array:

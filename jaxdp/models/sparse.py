@@ -200,14 +200,12 @@ class SparseMDP(TableMDP):
         if "successors" in given:
             clamped, unknown = map(adopt, clamp_successors(successors, size))
             self._set(_successors=clamped, _unknown=unknown)
-        entries = given.get("overflow")
-        if entries is not None:
-            entries = ragged.read_entries(entries, probabilities.shape)
+        tails = ragged.read_entries(given.get("overflow"), probabilities.shape)
         if "probabilities" in given:
-            if entries is None:
+            if tails is None:
                 rows, overflow = normalise(probabilities, dtype, self.episodic), None
             else:
-                rows, overflow = ragged.normalise(probabilities, entries, dtype, self.episodic)
+                rows, overflow = ragged.normalise(probabilities, tails, dtype, self.episodic)
             stored, kinds, terms = map(adopt, rows)
             overflow = jax.tree.map(adopt, overflow)
             self._set(_probabilities=stored, _kinds=kinds, _terms=terms, _overflow=overflow)
@@ -217,13 +215,8 @@ class SparseMDP(TableMDP):
             chances, targets = entry(probabilities, at, 1), entry(successors, at, 1)
             if "successors" not in given and self._unknown is not None:
                 targets = np.where(entry(on_host(self._unknown), at, 1), -1, targets)
-            if entries is not None:
-                listed = entry(entries, at[:-2], 2)
-                listed = listed[(listed[:, :2] == at[-2:]).all(1)]
-                chances, targets = (
-                    np.append(chances, listed[:, 3]),
-                    np.append(targets, listed[:, 2]),
-                )
+            if tails is not None:
+                targets, chances = map(np.append, (targets, chances), tails.of_row(at))
             return explain_row("probabilities", describe_row(at), chances, targets, size)
 
         return explain

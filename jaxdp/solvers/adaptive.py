@@ -16,6 +16,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdp.bellman.bounds import ranges
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Process
 from jaxdp.solvers.discounted import Context, Discounted
@@ -39,6 +40,11 @@ class Iterate(NamedTuple):
     wants_krylov: Array
     wants_lu: Array
     solved: Array  # one of the two has just evaluated the policy
+
+
+def _short_run(process: Process) -> Array:
+    """The most sweeps for a policy that is still changing: the cost of a few improvements."""
+    return jnp.minimum(jnp.float32(6 * process.costs.backup / process.costs.propagation), _SHORT_RUN)
 
 
 def _krylov_steps(process: Process, iterate: Iterate) -> Array:
@@ -67,7 +73,7 @@ class Adaptive(Discounted, Light):
     def init(self, context: Context) -> Iterate:
         # The rate of a random chain with rows this long.
         rate = (1.1 / jnp.sqrt(context.process.constants.terms.astype(np.float32))).clip(0.01, 0.7)
-        run, zero, no = np.float32(_SHORT_RUN), np.int32(0), np.False_
+        run, zero, no = _short_run(context.process), np.int32(0), np.False_
         return Iterate(Improvement.first(context), rate, run, no, zero, zero, no, no, no)
 
     def needs_heavy_step(self, iterate: Iterate) -> Array:
@@ -94,7 +100,8 @@ class Adaptive(Discounted, Light):
         equation = Correction.of(context, current)
         rhs = (equation.rhs / before).astype(np.float32)  # near 1, whatever the values' scale
         x, previous = sweep_in_pairs(equation.operator(np.float32), rhs, pairs)
-        shrunk = norm(x - previous)
+        (step,) = ranges(process, context.outline.closed, x - previous)
+        shrunk = jnp.where(context.outline.closed, step.radius, step.magnitude)
         slowest = process.constants.discount.astype(np.float32).clip(0.01, 1 - 1e-6)
         rate = jnp.exp(jnp.log(shrunk) / (2 * pairs)).clip(0.01, slowest)
         rate = jnp.where(iterate.solved, iterate.rate, rate)
@@ -106,7 +113,7 @@ class Adaptive(Discounted, Light):
         after = current.residual(context)
         turn = iterate.turn + (restart | (after > before / 4))
         settled = after <= 3 * before * shrunk
-        run = (iterate.run * jnp.where(settled, 2, 0.5)).clip(_SHORT_RUN, _LONG_RUN)
+        run = (iterate.run * jnp.where(settled, 2, 0.5)).clip(_short_run(process), _LONG_RUN)
 
         remaining = _sweeps_to_shrink(jnp.maximum(enough / after, 1e-9), rate)
         remaining = jnp.where(settled | iterate.solved, remaining, 0)
