@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdp
+from jaxdp.solvers import elimination
 from tests import reference
 
 SOLVERS = [
@@ -84,3 +85,27 @@ def test_bound_holds_for_a_given_policy(method, stochastic, dtype):
     policy = policy if stochastic else policy.argmax(-1)
     solution = jaxdp.evaluate_policy(mdp, policy, method=method)
     assert_sound(solution, exact, reference.policy_values(*exact, policy))
+
+
+@pytest.mark.parametrize(("dtype", "form"), [(np.float64, "to_dense"), (np.float32, "to_sparse")])
+def test_bound_holds_when_actions_are_eliminated(dtype, form, monkeypatch):
+    monkeypatch.setattr(elimination, "may_pay", lambda process: True)
+    rng, members, states = np.random.default_rng(3), 8, 128
+    p = rng.random((states, 12, states)) ** 4
+    p /= p.sum(-1, keepdims=True)
+    p[:5, 0] /= 2
+    # Gaps between actions from far wider than a backup's change down to none at all.
+    r = rng.random((members, states, 12)) * np.tile([1e9, 1, 1e-2, 0], 2)[:, None, None]
+    r += rng.random((members, states, 1))
+    ending = (np.arange(members) >= 4)[:, None]
+    feasible = (rng.random(r.shape) < 0.9) & (ending[..., None] | (np.arange(12) > 0))
+    terminal = ending & (rng.random((members, states)) < 0.03)
+    masks = {"terminal": terminal, "feasible": feasible, "episodic": True}
+    p, r = np.broadcast_to(p, (members, *p.shape)).astype(dtype), r.astype(dtype)
+    mdp = getattr(jaxdp.DenseMDP(p, r, 0.9, **masks), form)()
+    exact = (*reference.effective(p, r, **masks), np.full(members, 0.9))
+    optimum = reference.optimal_values(*exact)
+    first = jaxdp.solve(mdp, max_iterations=1, throw=False)
+    assert_sound(first, exact, optimum)
+    assert first.converged[:4].all()  # only elimination ends in one step
+    assert_sound(jaxdp.solve(mdp), exact, optimum)

@@ -58,6 +58,16 @@ class Block:
         rest = jax.tree.map(lambda x: gather(x, indices), (self.rewards, self.leaks, self.terminal))
         return Block(self.rows.take(indices), *rest)
 
+    def pairs(self, numbers: Array) -> "Block":
+        """The one-action block of the pairs ``s·A + a``, for rows without overflow."""
+
+        def picked(table: Array) -> Array:
+            return gather(table.reshape(-1, *table.shape[2:]), numbers)[:, None]
+
+        states = numbers // self.rewards.shape[1]
+        terminal = None if self.terminal is None else gather(self.terminal, states)
+        return Block(*jax.tree.map(picked, (self.rows, self.rewards, self.leaks)), terminal)
+
     def under(self, policy: Array) -> "Block":
         """The one-action block that follows ``policy``: actions ``[n]`` or weights ``[n, A]``."""
         if policy.ndim == 1:

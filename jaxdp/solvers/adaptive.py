@@ -1,11 +1,13 @@
-"""How `solve` chooses its method: policy iteration that evaluates no more than pays.
+"""How `solve` chooses its method: from the rate at which sweeps shrink the residual.
 
-1. A policy is evaluated by float32 sweeps of its own rows. The rate seen so far says how many will
-   shrink the residual twentyfold, or far more once the policy has settled.
-2. If the policy has settled and sweeping on to the tolerance would cost more than a linear solve,
+1. Where long rows mix so well that a sweep gains a digit, value iteration needs only a few
+   backups, and after the first it reads only the actions that could still be best.
+2. Otherwise it is policy iteration that evaluates no more than pays: float32 sweeps of the policy's
+   own rows shrink the residual twentyfold, or far more once the policy has settled.
+3. If the policy has settled and sweeping on to the tolerance would cost more than a linear solve,
    that is used: LU for a small model, else BiCGStab. Each time BiCGStab loses to sweeps it waits
    twice as long, and LU stands in if the matrix fits.
-3. While convergence is slow, ties go to each action in turn. News of a distant reward then spreads
+4. While convergence is slow, ties go to each action in turn. News of a distant reward then spreads
    in every direction, and not just against the first action. A slow episodic model also restarts
    from a lower bound, where states without news stay exactly tied.
 """
@@ -15,16 +17,19 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxdp.bellman.bounds import ranges
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Process
+from jaxdp.solvers import elimination
 from jaxdp.solvers.discounted import Context, Discounted
 from jaxdp.solvers.linear import bicgstab, norm, sweep_in_pairs, when
 from jaxdp.solvers.loop import Arguments, Light, Progress
 from jaxdp.solvers.policy_iteration import Correction, Improvement
 
-_SHALLOW, _DEEP = 1 / 20, 1e-4
+_QUICK, _SLOW = 0.1, 0.9  # rates
+_SHALLOW, _DEEP = 1 / 20, 1e-4  # by how much one evaluation shrinks the residual
 _SHORT_RUN, _LONG_RUN = 32, 512  # sweeps between two improvements
 _SMALL = 256  # states
 _KRYLOV_STEPS = 32
@@ -37,30 +42,9 @@ class Iterate(NamedTuple):
     settled: Array  # the last improvement added little to the residual
     turn: Array  # slow steps so far
     retry_at: Array  # the turn from which BiCGStab may try again
-    wants_krylov: Array
-    wants_lu: Array
-    solved: Array  # one of the two has just evaluated the policy
-
-
-def _short_run(process: Process) -> Array:
-    """The most sweeps for a policy that is still changing: the cost of a few improvements."""
-    return jnp.minimum(jnp.float32(6 * process.costs.backup / process.costs.propagation), _SHORT_RUN)
-
-
-def _krylov_steps(process: Process, iterate: Iterate) -> Array:
-    """More as slow steps pile up, because a restart forgets all; but within about a second."""
-    most = jnp.maximum(3e7 / process.num_states, _KRYLOV_STEPS)
-    return jnp.clip(jnp.float32(iterate.turn) ** 2 / 8, _KRYLOV_STEPS, most)
-
-
-def _krylov_step_cost(process: Process) -> Array:
-    """In sweeps: two float64 products, and the vector operations around them."""
-    return 4 + 6 * process.num_states / process.costs.propagation
-
-
-def _lu_cost(process: Process) -> Array:
-    """In sweeps, with the fixed cost of leaving the kernel."""
-    return ((process.num_states + 30.0) ** 3 / 24 + 4e4) / process.costs.propagation
+    wants_krylov: Array = np.False_
+    wants_lu: Array = np.False_
+    solved: Array = np.False_  # one of the two has just evaluated the policy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,10 +55,10 @@ class Adaptive(Discounted, Light):
         return super().prepare(process.for_many_policies(), arguments)
 
     def init(self, context: Context) -> Iterate:
+        process, zero = context.process, np.int32(0)
         # The rate of a random chain with rows this long.
-        rate = (1.1 / jnp.sqrt(context.process.constants.terms.astype(np.float32))).clip(0.01, 0.7)
-        run, zero, no = _short_run(context.process), np.int32(0), np.False_
-        return Iterate(Improvement.first(context), rate, run, no, zero, zero, no, no, no)
+        rate = (1.1 / jnp.sqrt(process.constants.terms.astype(np.float32))).clip(0.01, 0.7)
+        return Iterate(Improvement.first(context), rate, _short_run(process), np.False_, zero, zero)
 
     def needs_heavy_step(self, iterate: Iterate) -> Array:
         return iterate.wants_krylov | iterate.wants_lu
@@ -89,66 +73,75 @@ class Adaptive(Discounted, Light):
     def light_step(
         self, context: Context, iterate: Iterate, target: Array
     ) -> tuple[Iterate, Progress]:
-        process, current = context.process, iterate.current
-        enough = 0.7 * target * process.constants.complement
-        before = jnp.maximum(current.residual(context), np.finfo(process.dtype).tiny)
+        # The residual that would prove the tolerance, with something to spare.
+        enough = 0.7 * target * context.process.constants.complement
 
-        depth = jnp.where(iterate.settled, _DEEP, _SHALLOW)
-        depth = jnp.where(enough / before > depth / 30, enough / before, depth)  # within reach
-        wanted = jnp.where(iterate.solved, 1, _sweeps_to_shrink(depth, iterate.rate))
-        pairs = jnp.ceil(wanted.clip(1, iterate.run) / 2).astype(np.int32)
-        equation = Correction.of(context, current)
-        rhs = (equation.rhs / before).astype(np.float32)  # near 1, whatever the values' scale
-        x, previous = sweep_in_pairs(equation.operator(np.float32), rhs, pairs)
-        (step,) = ranges(process, context.outline.closed, x - previous)
-        shrunk = jnp.where(context.outline.closed, step.radius, step.magnitude)
-        slowest = process.constants.discount.astype(np.float32).clip(0.01, 1 - 1e-6)
-        rate = jnp.exp(jnp.log(shrunk) / (2 * pairs)).clip(0.01, slowest)
-        rate = jnp.where(iterate.solved, iterate.rate, rate)
+        def sweep_and_improve() -> tuple[Iterate, Array]:
+            improved, sweeps = _sweep_and_improve(context, iterate, enough)
+            return _plan_linear_solve(context, improved, enough), _cost(context, iterate, sweeps)
 
-        restart = (iterate.turn == 0) & (rate > 0.9) & _may_restart(context, current)
-        lowest = current.proof.change.low / process.constants.complement
-        favoured = process.pinned(jnp.full_like(current.policy, iterate.turn % process.num_actions))
-        current = current.after(context, jnp.where(restart, lowest, before * x), favoured)
-        after = current.residual(context)
-        turn = iterate.turn + (restart | (after > before / 4))
-        settled = after <= 3 * before * shrunk
-        run = (iterate.run * jnp.where(settled, 2, 0.5)).clip(_short_run(process), _LONG_RUN)
+        def back_up_contenders() -> tuple[Iterate, Array]:
+            current, rate, cost = elimination.eliminate(context, iterate.current)
+            return iterate._replace(current=current, rate=rate), cost
 
-        remaining = _sweeps_to_shrink(jnp.maximum(enough / after, 1e-9), rate)
-        remaining = jnp.where(settled | iterate.solved, remaining, 0)
-        krylov_cost = _krylov_steps(process, iterate) * _krylov_step_cost(process)
-        krylov_due = (process.num_states > _SMALL) & (turn >= iterate.retry_at)
-        krylov = krylov_due & (remaining > krylov_cost)
-        lu = process.fits_densely & ~krylov_due & (remaining > 2 * _lu_cost(process))
-
-        sweeps = 2 * pairs + iterate.wants_krylov * krylov_cost
-        sweeps += iterate.wants_lu * _lu_cost(process)
-        iterate = Iterate(
-            current, rate, run, settled, turn, iterate.retry_at, krylov, lu, np.False_
-        )
-        sweeps *= process.costs.propagation / process.costs.backup
-        return iterate, context.progress(current.proof, 2 + sweeps)
+        if elimination.may_pay(context.process):
+            iterate, cost = lax.cond(iterate.rate < _QUICK, back_up_contenders, sweep_and_improve)
+        else:
+            iterate, cost = sweep_and_improve()
+        return iterate, context.progress(iterate.current.proof, cost)
 
     def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
         return iterate.current.answer(context)
+
+
+def _sweep_and_improve(context: Context, iterate: Iterate, enough: Array) -> tuple[Iterate, Array]:
+    """Rules 2 and 4. Also returns the number of sweeps."""
+    process, current = context.process, iterate.current
+    before = jnp.maximum(current.residual(context), np.finfo(process.dtype).tiny)
+    depth = jnp.where(iterate.settled, _DEEP, _SHALLOW)
+    depth = jnp.where(enough / before > depth / 30, enough / before, depth)  # within reach
+    wanted = jnp.where(iterate.solved, 1, _sweeps_to_shrink(depth, iterate.rate))
+    pairs = jnp.ceil(wanted.clip(1, iterate.run) / 2).astype(np.int32)
+
+    equation = Correction.of(context, current)
+    rhs = (equation.rhs / before).astype(np.float32)  # near 1, whatever the values' scale
+    x, previous = sweep_in_pairs(equation.operator(np.float32), rhs, pairs)
+    shrunk = context.size(*ranges(process, context.outline.closed, x - previous))
+    slowest = process.constants.discount.astype(np.float32).clip(0.01, 1 - 1e-6)
+    rate = jnp.exp(jnp.log(shrunk) / (2 * pairs)).clip(0.01, slowest)
+    rate = jnp.where(iterate.solved, iterate.rate, rate)
+
+    restart = (iterate.turn == 0) & (rate > _SLOW) & _may_restart(context, current)
+    lowest = current.proof.change.low / process.constants.complement
+    favoured = process.pinned(jnp.full_like(current.policy, iterate.turn % process.num_actions))
+    current = current.after(context, jnp.where(restart, lowest, before * x), favoured)
+
+    after = current.residual(context)
+    settled = after <= 3 * before * shrunk
+    run = (iterate.run * jnp.where(settled, 2, 0.5)).clip(_short_run(process), _LONG_RUN)
+    turn = iterate.turn + (restart | (after > before / 4))
+    improved = iterate._replace(current=current, rate=rate, run=run, settled=settled, turn=turn)
+    return improved, 2 * pairs
+
+
+def _plan_linear_solve(context: Context, iterate: Iterate, enough: Array) -> Iterate:
+    """Rule 3."""
+    process = context.process
+    depth = jnp.maximum(enough / iterate.current.residual(context), 1e-9)
+    remaining = (iterate.settled | iterate.solved) * _sweeps_to_shrink(depth, iterate.rate)
+    krylov_due = (process.num_states > _SMALL) & (iterate.turn >= iterate.retry_at)
+    krylov_cost = _krylov_steps(process, iterate) * _krylov_step_cost(process)
+    return iterate._replace(
+        wants_krylov=krylov_due & (remaining > krylov_cost),
+        wants_lu=process.fits_densely & ~krylov_due & (remaining > 2 * _lu_cost(process)),
+        solved=np.False_,
+    )
 
 
 def _may_restart(context: Context, current: Improvement) -> Array:
     """Whether there are costs to pay until an end, and no start that the caller chose."""
     unguided = "initial_values" not in context.arguments and context.process.num_actions > 1
     return unguided & ~context.outline.closed & (current.proof.change.low < 0)
-
-
-def _sweeps_to_shrink(factor: Array, rate: Array) -> Array:
-    return jnp.log(factor.astype(np.float32)) / jnp.log(rate)
-
-
-def _corrected(iterate: Iterate, x: Array, removed: Array, solved: Array) -> Iterate:
-    """With ``x`` added to the values, which takes ``removed`` off the policy's residual."""
-    current = iterate.current
-    current = current._replace(values=current.values + x, backed_up=current.backed_up + x - removed)
-    return iterate._replace(current=current, solved=solved)
 
 
 def _factorise(context: Context, iterate: Iterate) -> Iterate:
@@ -165,3 +158,50 @@ def _try_krylov(context: Context, iterate: Iterate) -> Iterate:
     won = norm(equation.rhs - removed) < by_sweeps
     iterate = iterate._replace(retry_at=jnp.where(won, iterate.retry_at, 2 * iterate.turn + 2))
     return _corrected(iterate, jnp.where(won, x, 0), jnp.where(won, removed, 0), won)
+
+
+def _corrected(iterate: Iterate, x: Array, removed: Array, solved: Array) -> Iterate:
+    """With ``x`` added to the values, which takes ``removed`` off the policy's residual."""
+    current = iterate.current
+    current = current._replace(values=current.values + x, backed_up=current.backed_up + x - removed)
+    return iterate._replace(current=current, solved=solved)
+
+
+# What things cost, in sweeps of a policy's rows.
+
+
+def _sweeps_to_shrink(factor: Array, rate: Array) -> Array:
+    return jnp.log(factor.astype(np.float32)) / jnp.log(rate)
+
+
+def _backup_cost(process: Process) -> Array:
+    return jnp.float32(process.costs.backup / process.costs.propagation)
+
+
+def _short_run(process: Process) -> Array:
+    """The most that a policy is worth while it is still changing."""
+    return jnp.minimum(6 * _backup_cost(process), _SHORT_RUN)
+
+
+def _krylov_steps(process: Process, iterate: Iterate) -> Array:
+    """More as slow steps pile up, because a restart forgets all; but within about a second."""
+    most = jnp.maximum(3e7 / process.num_states, _KRYLOV_STEPS)
+    return jnp.clip(jnp.float32(iterate.turn) ** 2 / 8, _KRYLOV_STEPS, most)
+
+
+def _krylov_step_cost(process: Process) -> Array:
+    """Two float64 products, and the vector operations around them."""
+    return 4 + 6 * process.num_states / process.costs.propagation
+
+
+def _lu_cost(process: Process) -> Array:
+    """With the fixed cost of leaving the kernel."""
+    return ((process.num_states + 30.0) ** 3 / 24 + 4e4) / process.costs.propagation
+
+
+def _cost(context: Context, iterate: Iterate, sweeps: Array) -> Array:
+    """Of the step from ``iterate``, and this one in backups."""
+    process = context.process
+    sweeps += iterate.wants_krylov * _krylov_steps(process, iterate) * _krylov_step_cost(process)
+    sweeps += iterate.wants_lu * _lu_cost(process)
+    return jnp.float32(2 + sweeps / _backup_cost(process))

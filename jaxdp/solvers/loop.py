@@ -101,6 +101,12 @@ def default_tolerance(scale: Array, rounding: Array, dtype: Any) -> Array:
     return jnp.maximum(aim, jnp.minimum(2 * rounding, limit * scale))
 
 
+def tolerance_for(arguments: Arguments, scale: Array, rounding: Array, dtype: Any) -> Array:
+    """The caller's tolerance, or else the default."""
+    default = default_tolerance(scale, rounding, dtype)
+    return jnp.where(jnp.isnan(arguments["tol"]), default, arguments["tol"]).astype(scale.dtype)
+
+
 def _unfinished(carry: tuple) -> Array:
     """Of a state and the sweeps that are left."""
     return (carry[0].status == Status.RUNNING) & (carry[1] > 0)
@@ -194,9 +200,7 @@ class Run:
         # Without a least scale, values that tend to 0 would chase their tolerance for ever.
         least_scale = jnp.where(state.iterations == 0, unit * progress.residual, state.least_scale)
         scale = jnp.maximum(progress.scale - bound, least_scale)
-        tolerance = self.arguments["tol"]
-        default = default_tolerance(scale, rounding, self.dtype)
-        tolerance = jnp.where(jnp.isnan(tolerance), default, tolerance).astype(bound.dtype)
+        tolerance = tolerance_for(self.arguments, scale, rounding, self.dtype)
 
         iterations = state.iterations + 1
         lower = progress.residual < state.lowest_residual

@@ -49,8 +49,7 @@ class Improvement(NamedTuple):
 
     def residual(self, context: Context) -> Array:
         """The size of the `Correction`'s right-hand side."""
-        change = self.proof.change
-        return jnp.where(context.outline.closed, change.radius, change.magnitude)
+        return context.size(self.proof.change)
 
     def answer(self, context: Context) -> dict[str, Array]:
         values = context.process.pinned(self.backed_up + self.proof.shift)
