@@ -2,16 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_batching import sequential_vmap
 
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Block, Process, TableProcess
-from jaxdp.models.reductions import as_one_kernel, gather
+from jaxdp.models.reductions import as_one_kernel, gather, sparse_product
 from jaxdp.models.rows import Overflow, SparseRows
 
 
@@ -33,23 +33,26 @@ def _walk(extra: Overflow, values: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _WalkedRows(SparseRows):
-    """`SparseRows.expect` reads every long row of the model, however few states it serves."""
+class _FewRows(SparseRows):
+    """`SparseRows.expect` suits whole sweeps: it reads every long row, and unrolls short ones."""
 
     def expect(self, values: Array) -> Array:
-        assert self.overflow is not None
-        padded = SparseRows(self.successors, self.probabilities).expect(values)
-        return padded + _walk(self.overflow, values)
+        if len(self.successors) > 1:
+            expected = sparse_product(self.probabilities, self.successors, values)
+        else:
+            # Unrolled, one state's row is many tiny operations, and up to 40 times slower. A plain
+            # sum could become a library call, which one kernel cannot hold.
+            terms = self.probabilities * gather(values, self.successors)
+            expected = lax.reduce(terms, np.zeros((), terms.dtype), lambda a, b: a - (-b), (2,))
+        return expected if self.overflow is None else expected + _walk(self.overflow, values)
 
 
 def _small_block(process: Process, states: Array) -> Block:
-    def is_ragged(node: Any) -> bool:
-        return isinstance(node, SparseRows) and node.overflow is not None
-
-    def walked(node: Any) -> Any:
-        return _WalkedRows(**vars(node)) if is_ragged(node) else node
-
-    return jax.tree.map(walked, process.block(states), is_leaf=is_ragged)
+    return jax.tree.map(
+        lambda node: _FewRows(**vars(node)) if isinstance(node, SparseRows) else node,
+        process.block(states),
+        is_leaf=lambda node: isinstance(node, SparseRows),
+    )
 
 
 def update_in_turn(
