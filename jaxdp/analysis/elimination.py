@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxdp.models.arrays import Array
-from jaxdp.models.reductions import FULL
+from jaxdp.models.reductions import contract
 
 _BLOCK = 64
 
@@ -31,11 +31,11 @@ def expected_visits(moves: Array, exits: Array) -> Array:
         own_exits = lax.dynamic_slice_in_dim(exits, at, size)
         onward = jnp.where(states >= at + size, rows, 0).sum(1)
         within = expected_visits(lax.dynamic_slice_in_dim(rows, at, size, 1), own_exits + onward)
-        arrivals = jnp.dot(columns, within, precision=FULL)
+        arrivals = contract("ij,jk->ik", columns, within)
         arrivals = lax.dynamic_update_slice_in_dim(arrivals, within, at, 0)
         kept = jnp.where((states // size == number)[:, None], 0, matrix)
-        matrix = kept + jnp.dot(arrivals, rows, precision=FULL)
-        exits += jnp.dot(arrivals, own_exits, precision=FULL)
+        matrix = kept + contract("ij,jk->ik", arrivals, rows)
+        exits += contract("ij,j->i", arrivals, own_exits)
         return lax.dynamic_update_slice_in_dim(matrix, arrivals, at, 1), exits
 
     system = jnp.pad(moves, (0, padding)), jnp.pad(exits, (0, padding), constant_values=1)

@@ -8,7 +8,7 @@ from jax import lax
 from jaxdp.analysis.chain import Chain, Classes
 from jaxdp.analysis.elimination import expected_visits
 from jaxdp.models.arrays import Array
-from jaxdp.models.reductions import FULL, gather
+from jaxdp.models.reductions import contract, gather
 from jaxdp.solvers.linear import Operator, solve_linear, when
 
 _ROUNDING = 4 * np.finfo(np.float64).eps
@@ -28,7 +28,7 @@ def discounted_visits(
         leaving = chain.lost + jnp.where(counted, 0, matrix).sum(1)
         moves = jnp.where(counted[:, None] & counted, discount * matrix, 0)
         exits = jnp.where(counted, complement + discount * leaving, 1)
-        visits = jnp.dot(start, expected_visits(moves, exits), precision=FULL)
+        visits = contract("s,st->t", start, expected_visits(moves, exits))
         return visits, 0 * visits.sum()
 
     def forward(visits: Array) -> Array:
@@ -77,7 +77,7 @@ def _long_run_directly(chain: Chain, classes: Classes, start: Array) -> tuple[Ar
     limits = _ALMOST_NEVER * expected_visits(chain.matrix(), chain.lost + _ALMOST_NEVER)
     # Unless the chain needs longer than that to mix, all of a class's states agree.
     disagreement = abs(limits - gather(limits, classes.names)).sum(1)
-    shares = jnp.dot(start, limits, precision=FULL)
+    shares = contract("s,st->t", start, limits)
     error = jnp.where(classes.recurrent, disagreement, 0).max()
     error += jnp.where(classes.recurrent, 0, shares).sum()
     return jnp.where(classes.recurrent, shares, 0), error

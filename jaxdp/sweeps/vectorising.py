@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import custom_vmap
 
 from jaxdp.bellman.backup import backup
 from jaxdp.execution import map_members
-from jaxdp.models.arrays import Array, adopt, is_traced, precision_of
+from jaxdp.models.arrays import Array, adopt, is_traced, on_host, precision_of
 from jaxdp.models.base import MDP
 from jaxdp.models.function import FunctionMDP
 from jaxdp.sweeps.grid import Grid
+from jaxdp.sweeps.product import over_product
 
 
 class Vectoriser:
@@ -61,7 +61,7 @@ class Vectoriser:
 
         with precision_of(dtype):
             lines = [_carried(line, dtype) for line in _lines(values)]
-            batched = _outer(leaves, lines)
+            batched = map(on_host, over_product(leaves, lines))
             shared = (
                 leaf.reshape(leaf.shape[box.ndim :]) if set(leaf.shape[: box.ndim]) == {1} else leaf
                 for leaf in batched
@@ -111,45 +111,6 @@ def _carried(numbers: np.ndarray, dtype: Any) -> Array:
 def _lines(values: Sequence[np.ndarray]) -> list[np.ndarray]:
     """From each parameter over a box, its values along its own axis."""
     return [np.moveaxis(x, n, 0).reshape(x.shape[n], -1)[:, 0] for n, x in enumerate(values)]
-
-
-def _outer(function: Callable[..., list[Array]], lines: list[Array], *bound: Array) -> list[Array]:
-    """``function`` over the product of ``lines``, with length 1 along what a result ignores.
-
-    ``vmap`` alone would copy one transition table for every discount.
-    """
-    if not lines:
-        return function(*bound)
-    shared: list[Array | None] = []
-
-    def varying(value: Array) -> list[Array | None]:
-        results = _outer(function, lines[1:], *bound, value)
-        varies = _batched(value, results)
-        shared.extend(None if own else x for x, own in zip(results, varies, strict=True))
-        return [x if own else None for x, own in zip(results, varies, strict=True)]
-
-    mapped = jax.vmap(varying)(lines[0])
-    return [
-        x if one is None else _as_view(one)[None] for x, one in zip(mapped, shared, strict=True)
-    ]
-
-
-def _as_view(array: Array) -> Array:
-    return array if is_traced(array) else np.asarray(array)
-
-
-def _batched(value: Array, arrays: list[Array]) -> list[bool]:
-    """Which arrays vary along the innermost ``vmap``, the one that maps ``value``."""
-    flags: list[bool] = []
-    identity = custom_vmap(lambda *arrays: ())
-
-    @identity.def_vmap
-    def _(size: int, has_axis: list[bool], *arrays: Array) -> tuple[Any, Any]:
-        flags.extend(has_axis[1:])
-        return (), ()
-
-    identity(value, *arrays)
-    return flags
 
 
 def validated(mdp: MDP, discount: np.ndarray, members: np.ndarray) -> tuple[MDP, np.ndarray]:
