@@ -108,21 +108,30 @@ class Columns:
         import pandas as pd
 
         hint = "; if the file says None or NA there, read it with keep_default_na=False"
-        factors = {role: pd.factorize(self._filled(role, hint)) for role in roles}
-        own = {
-            role: (_restore(distinct) if (codes < 0).any() else distinct).tolist()
-            for role, (codes, distinct) in factors.items()
-        }
-        parsed = {x for role in roles if self._cells[role].dtype.kind in "iuf" for x in own[role]}
-        if parsed:
-            own = {role: self._matched(role, own[role], factors[role][0], parsed) for role in roles}
-        labels = list(dict.fromkeys(label for role in roles for label in own[role]))
+        codes, distinct = {}, {}
+        for role in roles:
+            codes[role], found = pd.factorize(self._filled(role, hint))
+            distinct[role] = _restore(found) if (codes[role] < 0).any() else found
+        if all(found.dtype.kind == "i" for found in distinct.values()):
+            # Far quicker than a dictionary, with its Python object for each label.
+            ascending = pd.Index(np.concatenate([*distinct.values()])).unique().sort_values()
+            labels, places = ascending.tolist(), [*map(ascending.get_indexer, distinct.values())]
+        else:
+            labels, places = self._united(distinct, codes)
+        # A blank has code -1, which picks the last entry.
+        pairs = zip(places, codes.values(), strict=True)
+        return labels, [np.append(place, -1).astype(np.int64)[code] for place, code in pairs]
+
+    def _united(self, distinct: dict[str, Any], codes: dict[str, np.ndarray]) -> tuple[list, list]:
+        """The labels of all the columns, and the places among them of each column's own."""
+        own = {role: found.tolist() for role, found in distinct.items()}
+        if parsed := {x for role in own if self._cells[role].dtype.kind in "iuf" for x in own[role]}:
+            own = {role: self._matched(role, own[role], codes[role], parsed) for role in own}
+        labels = list(dict.fromkeys(label for found in own.values() for label in found))
         if all(issubclass(kind, numbers.Real) for kind in set(map(type, labels))):
             labels.sort()
         number = {label: position for position, label in enumerate(labels)}
-        return labels, [
-            np.array([*map(number.get, own[role]), -1])[factors[role][0]] for role in roles
-        ]
+        return labels, [[*map(number.get, found)] for found in own.values()]
 
     def _matched(self, role: str, labels: list, codes: np.ndarray, parsed: set) -> list:
         """pandas reads 1, 2 as numbers in one column and 1, 2, end as text in the next."""

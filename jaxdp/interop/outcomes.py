@@ -22,7 +22,16 @@ class Outcomes(NamedTuple):
     ended: np.ndarray
 
     def select(self, which: np.ndarray) -> "Outcomes":
-        return Outcomes(*(column[which] for column in self))
+        """The outcomes in a mask, which are copied only if some are left out."""
+        return self if which.all() else Outcomes(*(column[which] for column in self))
+
+    def in_order(self, num_actions: int) -> "Outcomes":
+        """By state, then action, then as they were given."""
+        pairs = self.pairs(num_actions)
+        if (pairs[1:] >= pairs[:-1]).all():
+            return self
+        order = np.argsort(pairs, kind="stable")
+        return Outcomes(*(column[order] for column in self))
 
     def pairs(self, num_actions: int) -> np.ndarray:
         return self.states * num_actions + self.actions
@@ -39,6 +48,15 @@ class Outcomes(NamedTuple):
         idle[self.states[possible & ~(self.ended & (self.rewards == 0))]] = False
         return idle
 
+    def without_an_action(self, num_actions: int) -> np.ndarray:
+        """The states in which a reward of -inf forbids every action."""
+        forbidding = (self.rewards == -np.inf) & (self.probabilities > 0)
+        if not forbidding.any():
+            return self.states[:0]
+        pairs = self.pairs(num_actions)
+        forbidden = np.isin(pairs, pairs[forbidding])
+        return np.unique(self.states[forbidden & ~np.isin(self.states, self.states[~forbidden])])
+
 
 def build_model(
     outcomes: Outcomes, terminal: np.ndarray, num_actions: int, discount: Array
@@ -50,8 +68,7 @@ def build_model(
     shape, num_states = (*terminal.shape, num_actions), terminal.shape[-1]
     size, dtype = terminal.size * num_actions, outcomes.probabilities.dtype
     check_fits(f"a table of {terminal.size:,} states by {num_actions:,} actions", 40 * size)
-    outcomes = outcomes.select(np.flatnonzero(outcomes.probabilities > 0))
-    outcomes = outcomes.select(np.argsort(outcomes.pairs(num_actions), kind="stable"))
+    outcomes = outcomes.select(outcomes.probabilities > 0).in_order(num_actions)
     pairs, rewards = outcomes.pairs(num_actions), outcomes.rewards
     mass = np.bincount(pairs, outcomes.probabilities, size)
     probabilities = (outcomes.probabilities / mass[pairs]).astype(dtype)
@@ -106,12 +123,13 @@ def _by_member(table: dict, count: int, num_states: int) -> dict:
 
 def faulty_pair(outcomes: Outcomes, num_actions: int) -> tuple[int, float] | None:
     """An outcome whose state and action have probabilities that do not sum to 1, and their sum."""
-    _, pairs, counts = np.unique(
-        outcomes.pairs(num_actions), return_inverse=True, return_counts=True
-    )
+    pairs = outcomes.pairs(num_actions)
+    if pairs.max(initial=0) > 4 * len(pairs):  # most pairs are absent, and may be too many to count
+        pairs = np.unique(pairs, return_inverse=True)[1]
+    counts = np.bincount(pairs)
     mass = np.bincount(pairs, outcomes.probabilities)
     kinds = classify_rows(mass, np.True_, counts, False, outcomes.probabilities.dtype)
-    for outcome in np.flatnonzero(kinds[pairs] == INVALID)[:1]:
+    for outcome in np.flatnonzero((kinds == INVALID)[pairs])[:1]:
         return int(outcome), float(mass[pairs[outcome]])
     return None
 

@@ -65,14 +65,14 @@ def from_table(
     outcomes = Outcomes(states, actions, successors, probabilities, rewards, ends)
 
     declared = _mask(labels.states, terminal)
-    live = np.flatnonzero(~declared[states])
-    if fault := faulty_pair(outcomes.select(live), len(labels.actions)):
-        at, total = live[fault[0]], fault[1]
+    live = ~declared[states]
+    outcomes = outcomes.select(live)
+    if fault := faulty_pair(outcomes, len(labels.actions)):
+        at, total = np.flatnonzero(live)[fault[0]], fault[1]
         raise ValueError(
             f"the probabilities of state {labels.states[states[at]]!r}, action "
             f"{labels.actions[actions[at]]!r} (from {columns.row(at)}) sum to {total:.9g}, not 1"
         )
-    outcomes = outcomes.select(live)
     over = declared | outcomes.terminal(len(declared))
     stuck = ~over
     stuck[states] = False
@@ -82,9 +82,7 @@ def from_table(
         "a state with no rows of its own; correct its spelling, or list it in terminal=[...] "
         "if the episode ends there",
     )
-    pairs = outcomes.pairs(len(labels.actions))
-    forbidden = np.isin(pairs, pairs[(outcomes.rewards == -np.inf) & (outcomes.probabilities > 0)])
-    for trapped in np.setdiff1d(outcomes.states[forbidden], outcomes.states[~forbidden])[:1]:
+    for trapped in outcomes.without_an_action(len(labels.actions))[:1]:
         raise ValueError(
             f"state {labels.states[trapped]!r} has a reward of -inf, which forbids an action, "
             "for every action"
@@ -180,7 +178,7 @@ def _positions(labels: Iterable[Hashable], among: Sequence[Hashable]) -> np.ndar
 def _mask(states: Sequence[Hashable], chosen: Any) -> np.ndarray:
     single = isinstance(chosen, str) or not isinstance(chosen, Iterable)
     labels = [chosen] if single else list(chosen)
-    positions = _positions(labels, states)
+    positions = _positions(labels, states) if labels else np.zeros(0, int)
     for unknown in np.flatnonzero(positions < 0)[:1]:
         raise ValueError(f"terminal lists {labels[unknown]!r}, which is not a state of the table")
     return np.isin(np.arange(len(states)), positions)
