@@ -113,6 +113,20 @@ def test_batches_conversions_and_stacks():
     assert_array_equal(table.terminal, np.arange(S) == 0)
 
 
+def test_a_known_step_is_not_traced_again_but_its_rows_are_checked():
+    def step(*at):
+        traces.append(at)
+        return shop(*at)
+
+    traces = []
+    mdp = FunctionMDP(step, S, A, 0.9, PARAMS, feasible=fits)
+    traces.clear()
+    assert mdp.replace(params={**PARAMS, "price": 3.0}).sweep_entries == S * A * S
+    assert not traces
+    with pytest.raises(ValueError, match="sums to 2"):
+        mdp.replace(params={**PARAMS, "demand": 2 * DEMAND})
+
+
 def test_new_params_compile_nothing(caplog):
     mdp = model()
     with jax.log_compiles():

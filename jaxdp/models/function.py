@@ -89,8 +89,10 @@ class FunctionMDP(MDP):
             self._set_params(params, batch_axes, dtype)
             self._set_discount(discount, dtype, self._batches())
             rule = Rule(step, terminal, feasible, num_states, num_actions, bool(episodic), dtype)
-            self._set(_rule=rule.inspected(self._member_types()))
-            if not tracing():
+            if tracing():  # the functions may hold traced values, which no cache should keep
+                self._set(_rule=rule.inspected(self._member_types()))
+            else:
+                self._set(_rule=_study.eval_shape(rule, self._member_types()).rule)
                 self._check()
 
     def _set_params(self, params: Any, batch_axes: Any, dtype: np.dtype) -> None:
@@ -129,15 +131,10 @@ class FunctionMDP(MDP):
         )
 
     def _check(self) -> None:
-        """Run every row once, to refuse a faulty one and to see how many outcomes are distinct."""
-        rule = self._rule
-        merge = rule.may_merge(self._member_types())
-        found = _survey(self._params, rule, self._ranks, self.dtype, merge)
-        faults, distinct = map(np.asarray, found)
-        for member in np.argwhere(faults < rule.num_states)[:1]:
+        """Run every row once, to refuse a faulty one."""
+        faults = np.asarray(_first_faults(self._params, self._rule, self._ranks, self.dtype))
+        for member in np.argwhere(faults < self.num_states)[:1]:
             self._explain(tuple(member), int(faults[*member]))
-        if merge:
-            self._set(_rule=dataclasses.replace(rule, distinct=int(distinct.max())))
 
     def _explain(self, member: tuple[int, ...], state: int) -> None:
         rule, states = self._rule, jnp.array([state], jnp.int32)
@@ -295,28 +292,56 @@ def _map_members(function: Callable[[Any], T], params: Any, ranks: tuple[int, ..
     return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), results)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _survey(
-    params: Any, rule: Rule, ranks: tuple[int, ...], dtype: Any, merge: bool
-) -> tuple[Array, Array]:
-    """For each member, its first faulty state (S if none) and `Rule.distinct`."""
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Studied:
+    rule: Rule
 
-    def distinct(found: Outcomes) -> Array:
+
+@functools.partial(jax.jit, static_argnums=0)
+def _study(rule: Rule, params: Any) -> _Studied:
+    """The rule with all that holds for any values of one member's ``params``.
+
+    This is only ever traced. JAX remembers the result as long as it does the compiled programs.
+    """
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
+    rule = rule.inspected(types)
+    if rule.may_merge(types):
+        rule = dataclasses.replace(rule, distinct=_count_distinct(rule, types))
+    return _Studied(rule)
+
+
+def _count_distinct(rule: Rule, types: Any) -> int:
+    """`Rule.distinct`, for successors that do not depend on the parameters."""
+
+    def of_row(found: Outcomes) -> Array:
         differs = found.successors != found.successors[-1]
         return jnp.where(differs, jnp.arange(rule.width, dtype=jnp.int32) + 2, 1).max()
 
-    def member(params: Any) -> tuple[Array, Array]:
-        starts, size = block_starts(rule.num_states, rule.num_actions * rule.width)
+    def of_states(states: Array) -> Array:
+        params = jax.tree.map(jnp.zeros_like, types)
+        return rule.for_pairs(of_row, params, states, None).max()
 
-        def block(start: Array) -> tuple[Array, Array]:
-            states = block_states(start, size, rule.num_states)
-            # The best reward is finite unless one is NaN or +inf, or all are forbidden.
-            sound = jnp.isfinite(fused_max(rule.payoffs(params, states, None, dtype)[0]))
-            count = rule.for_pairs(distinct, params, states, None).max() if merge else rule.width
-            return jnp.where(sound, rule.num_states, states).min(), count
+    with jax.core.eval_context():
+        return int(jax.jit(lambda: _for_each_block(of_states, rule).max())())
 
-        faults, counts = lax.map(block, starts)
-        return faults.min(), counts.max()
+
+def _for_each_block(function: Callable[[Array], Array], rule: Rule) -> Array:
+    starts, size = block_starts(rule.num_states, rule.num_actions * rule.width)
+    return lax.map(lambda start: function(block_states(start, size, rule.num_states)), starts)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _first_faults(params: Any, rule: Rule, ranks: tuple[int, ...], dtype: Any) -> Array:
+    """For each member, its first faulty state, or S if there is none."""
+
+    def among(params: Any, states: Array) -> Array:
+        # The best reward is finite unless one is NaN or +inf, or all are forbidden.
+        sound = jnp.isfinite(fused_max(rule.payoffs(params, states, None, dtype)[0]))
+        return jnp.where(sound, rule.num_states, states).min()
+
+    def member(params: Any) -> Array:
+        return _for_each_block(functools.partial(among, params), rule).min()
 
     return _map_members(member, params, ranks)
 
