@@ -1,7 +1,6 @@
 """Visiting a few states at a time, each for the cost of its own entries."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax.custom_batching import sequential_vmap
 
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Block, Process, TableProcess
-from jaxdp.models.reductions import as_one_kernel, gather, sparse_product
+from jaxdp.models.reductions import as_one_kernel, fused_max, gather, sparse_product
 from jaxdp.models.rows import Overflow, SparseRows
 
 
@@ -55,10 +54,8 @@ def _small_block(process: Process, states: Array) -> Block:
     )
 
 
-def update_in_turn(
-    process: Process, rule: Callable[[Block, Array, Array], Array], values: Array, blocks: Array
-) -> Array:
-    """For each row of states in ``blocks[count, n]``, store ``rule(block, values, discount)``."""
+def back_up_in_turn(process: Process, values: Array, blocks: Array) -> Array:
+    """Replace the values of each row of states in ``blocks[count, n]`` by their best lookahead."""
     singly = blocks.shape[1] == 1
 
     def update_all(process: Process, values: Array, blocks: Array) -> Array:
@@ -66,7 +63,8 @@ def update_in_turn(
             states = lax.dynamic_index_in_dim(
                 blocks, number, 0, False, allow_negative_indices=False
             )
-            new = rule(_small_block(process, states), values, process.constants.discount)
+            block = _small_block(process, states)
+            new = fused_max(block.lookahead(values, process.constants.discount))
             if singly:
                 return lax.dynamic_update_slice(values, new, states, allow_negative_indices=False)
             return values.at[states].set(new, mode="promise_in_bounds")

@@ -11,18 +11,13 @@ from jax import lax
 from jaxdp.bellman.backup import backup, greedy
 from jaxdp.bellman.bounds import bracket
 from jaxdp.models.arrays import Array
-from jaxdp.models.process import Block, Process
-from jaxdp.models.reductions import fused_max
-from jaxdp.models.walking import update_in_turn
+from jaxdp.models.process import Process
+from jaxdp.models.walking import back_up_in_turn
 from jaxdp.solvers.discounted import Context, Discounted
 from jaxdp.solvers.linear import norm
 from jaxdp.solvers.loop import Arguments, Progress
 from jaxdp.solvers.solution import Status
 from jaxdp.solvers.undiscounted import Sweeping
-
-
-def best_lookahead(block: Block, values: Array, discount: Array) -> Array:
-    return fused_max(block.lookahead(values, discount))
 
 
 def random_key(arguments: Arguments, count: Array) -> Array:
@@ -48,7 +43,7 @@ class InPlaceSweep:
         size = min(self.block_size, process.num_states)
         # The last block repeats its last state until it is full.
         blocks = jnp.pad(order, (0, -len(order) % size), "edge").reshape(-1, size)
-        return update_in_turn(process, best_lookahead, values, blocks)
+        return back_up_in_turn(process, values, blocks)
 
 
 class Iterate(NamedTuple):
