@@ -183,7 +183,7 @@ def test_large_chains_are_solved_iteratively_and_never_silently_wrong():
         ({"start": np.eye(S, dtype=int)[3]}, "a distribution or a batch"),
         ({"seed": 0.5}, "seed must be an integer"),
         ({"start": [0, 1], "seed": [0, 1, 2]}, "do not broadcast"),
-        ({"episodes": 0}, "episodes must be between"),
+        ({"episodes": 0}, "episodes must be an integer from 1"),
         ({"record": "values"}, "cannot record 'values'"),
         ({"steps": 10**9, "episodes": 10**6, "record": True}, "would take"),
     ],

@@ -1,6 +1,5 @@
-"""Checking start states, seeds and sizes."""
+"""Checking start states and seeds."""
 
-import operator
 from typing import Any
 
 import jax
@@ -11,21 +10,6 @@ from jaxdp.api.arguments import Request
 from jaxdp.models.arrays import Array, as_array, is_traced, namespace
 from jaxdp.models.base import MDP
 from jaxdp.models.validation import INVALID, classify_rows, describe_member, first
-
-_LARGEST_COUNT = np.iinfo(np.int32).max - 1
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    """A size that sets the shape of a result."""
-    if is_traced(value):
-        raise TypeError(f"{name} sets the shape of the result, so it must be static under jit")
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}") from None
-    if not least <= number <= _LARGEST_COUNT:
-        raise ValueError(f"{name} must be between {least} and {_LARGEST_COUNT:,}, not {number:,}")
-    return number
 
 
 def _is_distribution(weights: Array) -> Array:

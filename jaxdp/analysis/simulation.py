@@ -11,16 +11,11 @@ import numpy as np
 from jax import lax
 from jax.tree_util import register_dataclass
 
-from jaxdp.analysis.arguments import (
-    add_seed,
-    add_start,
-    as_key,
-    is_sound,
-    whole_number,
-)
+from jaxdp.analysis.arguments import add_seed, add_start, as_key, is_sound
 from jaxdp.analysis.members import batch_of, for_each_member
 from jaxdp.analysis.sampling import Sampler, draw_starts, draw_uniforms
 from jaxdp.api.arguments import Request
+from jaxdp.api.sizes import static_count
 from jaxdp.models.arrays import Array, namespace, precision_of
 from jaxdp.models.base import MDP
 from jaxdp.models.lottery import NOWHERE, lottery
@@ -77,7 +72,7 @@ def simulate(
         seed: integers or JAX keys ``[...]``. Members with one seed share their random numbers.
         record: True to keep "states", "actions" and "rewards" at each step, or some of these names.
     """
-    steps, episodes = whole_number("steps", steps, 0), whole_number("episodes", episodes, 1)
+    steps, episodes = static_count("steps", steps, 0), static_count("episodes", episodes, 1)
     names = HISTORIES if record is True else [record] if isinstance(record, str) else record or ()
     recorded = frozenset(names)
     if unknown := recorded.difference(HISTORIES):

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from jaxdp.analysis.arguments import whole_number
+from jaxdp.api.sizes import static_count
 from jaxdp.learning.estimated import EstimatedMDP
 from jaxdp.learning.records import read_records
 from jaxdp.models.arrays import as_array, float_dtype, is_traced, private_copy
@@ -26,8 +26,8 @@ class Experience:
     """
 
     def __init__(self, num_states: int, num_actions: int, labels: Labels | None = None) -> None:
-        self.num_states = whole_number("num_states", num_states, 1)
-        self.num_actions = whole_number("num_actions", num_actions, 1)
+        self.num_states = static_count("num_states", num_states, 1)
+        self.num_actions = static_count("num_actions", num_actions, 1)
         if labels is not None:
             labels.check_sizes(self.num_states, self.num_actions)
         self.labels = labels

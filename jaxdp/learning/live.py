@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp.analysis.arguments import whole_number
 from jaxdp.api.operators import q_values
+from jaxdp.api.sizes import static_count
 from jaxdp.api.solvers import solve
 from jaxdp.learning.experience import Experience
 from jaxdp.learning.exploration import EpsilonGreedy, Exploration, checked_rule
@@ -32,7 +32,7 @@ def learn_live(
     ``terminated`` counts as an ending and ``truncated`` does not. ``feasible[S, A]`` masks actions.
     Pass logged or earlier ``experience`` to go on from it; ε decays by its records too.
     """
-    steps, interval = whole_number("steps", steps, 1), whole_number("replan_every", replan_every, 1)
+    steps, interval = static_count("steps", steps, 1), static_count("replan_every", replan_every, 1)
     sizes = _size("observation", env.observation_space), _size("action", env.action_space)
     experience = Experience(*sizes) if experience is None else experience
     if experience.visits.shape != sizes:

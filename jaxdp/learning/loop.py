@@ -9,17 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.analysis.arguments import (
-    add_seed,
-    add_start,
-    as_key,
-    is_sound,
-    whole_number,
-)
+from jaxdp.analysis.arguments import add_seed, add_start, as_key, is_sound
 from jaxdp.analysis.failure import UnconvergedResult
 from jaxdp.analysis.members import batch_of, for_each_member
 from jaxdp.analysis.sampling import Sampler, draw_starts, draw_uniforms
 from jaxdp.api.arguments import Request
+from jaxdp.api.sizes import static_count
 from jaxdp.api.solvers import solve
 from jaxdp.execution.failure import CAUSES
 from jaxdp.learning.estimated import EstimatedMDP
@@ -65,8 +60,8 @@ def learn(
             as an ending.
         seed: integers or JAX keys ``[...]``, such as ``np.arange(1000)``.
     """
-    steps = whole_number("steps", steps, 1)
-    interval = min(steps, whole_number("replan_every", replan_every, 1))
+    steps = static_count("steps", steps, 1)
+    interval = min(steps, static_count("replan_every", replan_every, 1))
     request = Request(mdp)
     add_start(request, start)
     add_seed(request, seed)
