@@ -125,7 +125,9 @@ class Columns:
     def _united(self, distinct: dict[str, Any], codes: dict[str, np.ndarray]) -> tuple[list, list]:
         """The labels of all the columns, and the places among them of each column's own."""
         own = {role: found.tolist() for role, found in distinct.items()}
-        if parsed := {x for role in own if self._cells[role].dtype.kind in "iuf" for x in own[role]}:
+        if parsed := {
+            x for role in own if self._cells[role].dtype.kind in "iuf" for x in own[role]
+        }:
             own = {role: self._matched(role, own[role], codes[role], parsed) for role in own}
         labels = list(dict.fromkeys(label for found in own.values() for label in found))
         if all(issubclass(kind, numbers.Real) for kind in set(map(type, labels))):
