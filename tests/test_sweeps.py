@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import pytest
 
 import jaxdp
 from jaxdp import Status, archive, problems
-from jaxdp.sweeps import SweepResult, building
+from jaxdp.sweeps import SweepResult, building, chunks
 from tests import reference
 
 # Quicker to compile than the default, which the example runs.
@@ -94,7 +95,7 @@ def test_a_grid_world_is_vectorised_along_all_but_its_seed(monkeypatch):
     def world(discount, seed, slip):
         return problems.grid_world(problems.maze_map(3, 3, seed=seed), slip=slip, discount=discount)
 
-    monkeypatch.setattr(building, "CHUNK_MEMBERS", 50)  # so that the last box is padded
+    monkeypatch.setattr(chunks, "CHUNK_MEMBERS", 50)  # so that the last box is padded
     build, calls = counted(world)
     axes = {"discount": DISCOUNTS, "seed": [0, 1], "slip": CHANCES}
     result = sweep(build, **axes)
@@ -140,6 +141,19 @@ def test_what_tracing_would_change_is_built_plainly():
     assert len(np.unique(drawn["values"][..., 0])) == 128
 
 
+@pytest.mark.parametrize("shaped", [abs, jax.nn.relu], ids=["compiled", "stepwise"])
+def test_each_box_keeps_its_own_constants(shaped):
+    def scaled(discount, chance, share):
+        return coin(discount, shaped(chance * float(share)), xp=jnp)
+
+    build, calls = counted(scaled)
+    result = sweep(build, discount=DISCOUNTS, chance=CHANCES, share=["1", "0.5"])
+    assert len(calls) < 20
+    for share in 1, 0.5:
+        found = result.sel(share=str(share))["values"][..., 0]
+        np.testing.assert_allclose(found, coin_values(DISCOUNTS, share * CHANCES), rtol=1e-4)
+
+
 def leaky_step(state, action, chance):
     return jnp.array([0]), jnp.array([chance]), 1.0
 
@@ -167,7 +181,7 @@ def test_each_shape_reaches_the_solver_with_one_batch_size(monkeypatch):
         return jaxdp.value_iteration(batch)
 
     shapes = []
-    monkeypatch.setattr(building, "CHUNK_MEMBERS", 4)
+    monkeypatch.setattr(chunks, "CHUNK_MEMBERS", 4)
     result = sweep(build, solver=solver, reward=range(7), size=[1, 3])
     assert sorted(shapes) == [((4,), 1)] * 2 + [((4,), 3)] * 2
     np.testing.assert_allclose(result["values"][5], [[10, np.nan, np.nan], [10, 10, 10]])
@@ -220,7 +234,7 @@ def test_time_limit_and_interrupt_resume_from_the_checkpoint(tmp_path, monkeypat
         return coin(discount, chance)
 
     interrupts = []
-    monkeypatch.setattr(building, "CHUNK_MEMBERS", 1)
+    monkeypatch.setattr(chunks, "CHUNK_MEMBERS", 1)
     run = functools.partial(sweep, build, checkpoint=tmp_path / "file", **SMALL)
     with pytest.warns(RuntimeWarning, match="ran out of time"):
         assert (run(time_limit=0).status.ravel()[1:] == Status.TIME_LIMIT).all()
@@ -257,6 +271,19 @@ def test_another_sweeps_checkpoint_is_refused_and_kept(tmp_path):
     assert path.read_bytes() == written
 
 
+@pytest.mark.parametrize(
+    ("form", "build"),
+    [
+        ("dense", problems.forest),
+        ("sparse", functools.partial(problems.tandem_queue, 1, sparse=True)),
+    ],
+)
+def test_version_1_checkpoints_still_resume(form, build, tmp_path):
+    path = shutil.copy(ROOT / f"tests/fixtures/sweep_checkpoint_{form}_v1.npz", tmp_path)
+    # With no time to solve anything, the answers can only come from the file.
+    assert sweep(build, checkpoint=path, time_limit=0, discount=[0.5, 0.9]).converged.all()
+
+
 def slow_coin(discount, chance):
     time.sleep(0.05)
     return coin(discount, chance)
@@ -268,7 +295,7 @@ LONG = {"discount": [0.5, 0.9], "chance": np.linspace(0, 1, 30)}
 def test_a_killed_sweep_resumes(tmp_path):
     path = tmp_path / "file"
     script = (
-        "import sys; from tests.test_sweeps import *; building.CHUNK_MEMBERS = 6; "
+        "import sys; from tests.test_sweeps import *; chunks.CHUNK_MEMBERS = 6; "
         "sweep(slow_coin, checkpoint=sys.argv[1], **LONG)"
     )
 
@@ -281,7 +308,7 @@ def test_a_killed_sweep_resumes(tmp_path):
         process.kill()
     assert process.returncode == -signal.SIGKILL and 0 < saved() < 60
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(building, "CHUNK_MEMBERS", 6)
+        patch.setattr(chunks, "CHUNK_MEMBERS", 6)
         patch.setattr(time, "sleep", lambda _: None)
         resumed, whole = sweep(slow_coin, checkpoint=path, **LONG), sweep(coin, **LONG)
     for name, array in whole.to_arrays().items():

@@ -1,17 +1,37 @@
 """Gathering pieces into batches, so that each shape of model compiles once."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxdp.models import MDP, stack
-from jaxdp.sweeps.building import CHUNK_ENTRIES, Piece, chunk_members, even_share
 
+# What is built and solved at once: about a second of work, and at most a few hundred megabytes.
+CHUNK_ENTRIES = 1 << 24
+CHUNK_MEMBERS = 1 << 13
 # A slow `build` gets smaller chunks, so that little is lost by a kill or a time limit.
 _BUILD_SECONDS = 0.5
 _WAITING_ENTRIES = 4 * CHUNK_ENTRIES
+
+
+class Piece(NamedTuple):
+    """A model, and the numbers of its members in its batch's shape. Some may repeat."""
+
+    mdp: MDP
+    members: np.ndarray
+
+
+def chunk_members(mdp: MDP) -> int:
+    return min(CHUNK_MEMBERS, max(1, CHUNK_ENTRIES // mdp.sweep_entries))
+
+
+def even_share(count: int, most: int) -> int:
+    """The size of the fewest equal parts of ``count`` that are no larger than ``most``."""
+    return math.ceil(count / math.ceil(count / max(1, most)))
 
 
 @dataclasses.dataclass
@@ -26,6 +46,8 @@ class _Queue:
 
 
 class Chunker:
+    """Keeps a queue for each shape of model, in a sweep with so many ``members`` left."""
+
     def __init__(self, members: int) -> None:
         self._members, self._entries = members, 0
         self._queues: dict[Hashable, _Queue] = {}
@@ -35,7 +57,7 @@ class Chunker:
         """The chunks that are ready now."""
         key, size = _shape(piece.mdp), piece.members.size
         if (queue := self._queues.get(key)) is None:
-            length = even_share(-(-self._members // size), chunk_members(piece.mdp) // size)
+            length = even_share(math.ceil(self._members / size), chunk_members(piece.mdp) // size)
             queue = self._queues[key] = _Queue(length)
         else:  # a shape's first piece pays for compiling
             queue.seconds += time.monotonic() - self._last

@@ -14,7 +14,6 @@ from jaxdp.sweeps.result import REPORTS, SweepResult
 
 # Some members' numbers, and one output's rows for them.
 Rows = tuple[np.ndarray, np.ndarray]
-_REPORTS = REPORTS[1:]
 
 
 class Collection:
@@ -47,8 +46,8 @@ class Collection:
         self.finished[number] = True
         self.count += 1
 
-    def raise_first_error(self) -> None:
-        if self._first_error:
+    def raise_if_all_failed(self) -> None:
+        if self._first_error and len(self._errors) == self._grid.size:
             number, error = self._first_error
             error.add_note(f"Every member failed; this one had {self._grid.parameters(number)}.")
             raise error
@@ -72,8 +71,8 @@ class Collection:
 
     def add_reports(self, members: np.ndarray, reports: Mapping[str, np.ndarray]) -> None:
         """Finish members, after their rows: an interrupt in between then loses only work."""
-        for name in _REPORTS:
-            self._reports[name][members] = reports[name]
+        for name, report in self._reports.items():
+            report[members] = reports[name]
         self.finished[members] = True
         self.count += len(members)
 
@@ -81,7 +80,7 @@ class Collection:
         """What a later run need not repeat. It tries again where an exception was raised."""
         kept = self.finished & (self._reports["status"] != Status.TIME_LIMIT)
         kept[list(self._errors)] = False
-        arrays = {name: self._reports[name][kept] for name in _REPORTS}
+        arrays = {name: report[kept] for name, report in self._reports.items()}
         for number, (name, parts) in enumerate(self._outputs.items()):
             parts = [(members[kept[members]], rows[kept[members]]) for members, rows in parts]
             members = np.unique(np.concatenate([members for members, _ in parts]))
@@ -100,9 +99,7 @@ class Collection:
         for name in list(self._outputs):
             table = _assembled(name, self._outputs.pop(name), self._grid.size)
             outputs[name] = table.reshape(*shape, *table.shape[1:])
-        places = np.transpose(np.unravel_index(np.array(sorted(self._errors), int), shape))
-        texts = (text for _, text in sorted(self._errors.items()))
-        errors = dict(zip(map(tuple, places.tolist()), texts, strict=True))
+        errors = {self._grid.index(number): text for number, text in sorted(self._errors.items())}
         reports = {name: report.reshape(shape) for name, report in self._reports.items()}
         return SweepResult(self._grid.labels, outputs, **reports, errors=errors)
 
@@ -116,10 +113,12 @@ def _assembled(name: str, parts: list[Rows], count: int) -> np.ndarray:
     shapes = {rows.shape[1:] for _, rows in parts}
     dtype = np.result_type(*{rows.dtype for _, rows in parts})
     gaps = len(shapes) > 1 or sum(len(members) for members, _ in parts) < count
-    blank: Any = (
-        "" if dtype.kind == "U" else -1 if (name, dtype.kind) == ("policy", "i") else np.nan
-    )
-    if gaps and blank is np.nan and dtype.kind in "biu":
+    blank: Any = np.nan
+    if dtype.kind == "U":
+        blank = ""
+    elif name == "policy" and dtype.kind == "i":
+        blank = -1
+    elif gaps and dtype.kind in "biu":
         dtype = np.dtype(np.float64)
     table = np.empty((count, *map(max, zip(*shapes, strict=True))), dtype)
     if gaps:

@@ -28,12 +28,16 @@ class Grid:
         self.values = {name: _values(axis) for name, axis in sized.items()}
         self.labels = {name: _labels(axis, self.values[name]) for name, axis in sized.items()}
 
-    def parameters(self, number: int) -> dict[str, Any]:
+    def index(self, number: int) -> tuple[int, ...]:
         places = []
-        for size in reversed(self.shape):
+        for size in reversed(self.shape):  # several times quicker than NumPy for one member
             number, place = divmod(number, size)
             places.append(place)
-        return {name: values[places.pop()] for name, values in self.values.items()}
+        return tuple(reversed(places))
+
+    def parameters(self, number: int) -> dict[str, Any]:
+        places = zip(self.values.items(), self.index(number), strict=True)
+        return {name: values[place] for (name, values), place in places}
 
     def numbers(self, name: str) -> np.ndarray | None:
         """An axis's values as an array, if they are all plain numbers."""
@@ -64,23 +68,24 @@ def _as_sized(name: str, axis: Any) -> Any:
 def _values(axis: Any) -> list[Any]:
     if isinstance(axis, Mapping):
         return list(axis.values())
-    if isinstance(axis, np.ndarray | jax.Array) and axis.ndim == 1 and _is_plain(axis):
+    if _is_plain_vector(axis):
         return axis.tolist()  # Python's numbers leave the precision to the model's arrays
     return list(axis)
 
 
-def _is_plain(array: Any) -> bool:
-    return isinstance(array.dtype, np.dtype) and array.dtype.kind in "biufU"
+def _is_plain_vector(axis: Any) -> bool:
+    vector = isinstance(axis, np.ndarray | jax.Array) and axis.ndim == 1
+    return vector and isinstance(axis.dtype, np.dtype) and axis.dtype.kind in "biufU"
 
 
 def _labels(axis: Any, values: list[Any]) -> np.ndarray:
-    if isinstance(axis, np.ndarray | jax.Array) and axis.ndim == 1 and _is_plain(axis):
+    if _is_plain_vector(axis):
         return np.array(axis)
     names = list(axis) if isinstance(axis, Mapping) else values
     kinds = set(map(type, names))
     if all(issubclass(kind, numbers.Real | np.bool_) for kind in kinds):
         labels = np.array(names)
-        if _is_plain(labels) and all(a == b for a, b in zip(labels.tolist(), names, strict=True)):
+        if _is_plain_vector(labels) and labels.tolist() == names:
             return labels
     if all(issubclass(kind, str | numbers.Number | tuple | None) for kind in kinds):
         return np.array([str(name) for name in names])

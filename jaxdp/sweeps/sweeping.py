@@ -11,10 +11,11 @@ from jaxdp.execution.progress import ProgressBar
 from jaxdp.models.arrays import tracing
 from jaxdp.models.base import MDP
 from jaxdp.solvers.solution import Solution
-from jaxdp.sweeps.building import Builder, Piece
-from jaxdp.sweeps.chunks import Chunker
+from jaxdp.sweeps.building import Builder
+from jaxdp.sweeps.chunks import Chunker, Piece
 from jaxdp.sweeps.collecting import Collection
 from jaxdp.sweeps.grid import Grid
+from jaxdp.sweeps.identity import identify
 from jaxdp.sweeps.result import SweepResult
 from jaxdp.sweeps.resuming import Journal
 from jaxdp.sweeps.worker import Worker, check_call
@@ -57,12 +58,12 @@ def sweep(
     given = {"tol": tol, "max_iterations": max_iterations}
     options = {name: value for name, value in given.items() if value is not None}
     check_call("build", build, **axes)
-    check_call("solver", solver, None, **options)
     worker = Worker(grid, collection, solver, options, summary, deadline)
 
     journal = None
     if checkpoint is not None:
-        journal = Journal(checkpoint, grid, collection, build, solver, options, summary)
+        identity = identify(grid, build, solver, options, summary)
+        journal = Journal(checkpoint, identity, grid, collection)
         journal.resume(build)
 
     def built(number: int, outcome: MDP | Exception) -> None:
@@ -81,7 +82,7 @@ def sweep(
     try:
         with bar:
             bar.show(collection.count)
-            for piece in Builder(build, grid, built).pieces(collection.finished):
+            for piece in Builder(build, grid, collection.finished, built).pieces():
                 for chunk in chunker.add(piece) if piece else ():
                     finish(chunk)
                 if deadline.passed:
@@ -94,8 +95,7 @@ def sweep(
         if journal:
             journal.save()
 
-    if collection.count == grid.size and collection.only_errors:
-        collection.raise_first_error()
+    collection.raise_if_all_failed()
     result = collection.result()
     if not result.converged.all():
         text = f"{result.describe_failures()}\nThe others are kept; .failures lists these."

@@ -1,16 +1,13 @@
-"""Running ``build`` under ``vmap``, for the batch that stacking its plain models would give."""
+"""Tracing ``build`` along some axes, for the batch that stacking its plain models would give."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.bellman.backup import backup
-from jaxdp.execution import map_members
-from jaxdp.models.arrays import Array, adopt, is_traced, on_host, precision_of
+from jaxdp.models.arrays import Array, adopt, is_traced, precision_of
 from jaxdp.models.base import MDP
 from jaxdp.models.function import FunctionMDP
 from jaxdp.sweeps.grid import Grid
@@ -35,43 +32,44 @@ class Vectoriser:
 
     def _entries_changed(self, axis: int, numbers: np.ndarray, number: int, dtype: Any) -> int:
         def changed(value: Array) -> list[Array]:
-            with jax.ensure_compile_time_eval():
-                mdp = self._build(**{**self._grid.parameters(number), self._names[axis]: value})
-            mdp = self._portable(mdp)
+            mdp = self._traced(number, {axis: value})
             return [leaf for leaf in jax.tree.leaves(mdp) if is_traced(leaf)]
 
         with precision_of(dtype):
-            types = jax.eval_shape(changed, _carried(numbers, dtype)[0])
+            value = jax.ShapeDtypeStruct((), _carried(numbers, dtype).dtype)
+            types = jax.eval_shape(changed, value)
         return sum(leaf.size for leaf in types)
 
-    def _portable(self, mdp: MDP) -> MDP:
-        """Functions that are made anew may hold traced values, and would each need a solver."""
+    def _traced(self, number: int, values: dict[int, Array]) -> MDP:
+        """A member with traced values along some axes. All else stays concrete, as it would be."""
+        traced = {self._names[axis]: value for axis, value in values.items()}
+        with jax.ensure_compile_time_eval():
+            mdp = self._build(**self._grid.parameters(number) | traced)
+        # Functions that are made anew may hold traced values, and would each need a solver.
         return mdp if _functions(mdp) in (None, self._functions) else mdp.to_sparse()
 
     def build(self, box: np.ndarray, dtype: Any) -> tuple[MDP, np.ndarray]:
         """The unchecked batch of a box of members, and its most exact discounts."""
-        values, fixed = self._values(box), self._grid.parameters(int(box.flat[0]))
-        names = [self._names[axis] for axis in self.axes]
-        found: list[MDP] = []
+        values, member = self._values(box), []
 
         def leaves(*traced: Array) -> list[Array]:
-            mdp = self._build(**{**fixed, **dict(zip(names, traced, strict=True))})
-            found.append(self._portable(mdp))
-            return jax.tree.leaves(found[0])
+            member.append(self._traced(int(box.flat[0]), dict(zip(self.axes, traced, strict=True))))
+            return jax.tree.leaves(member[0])
 
+        def stored(leaf: Array) -> Array:
+            shared = set(leaf.shape[: box.ndim]) == {1}
+            return adopt(np.asarray(leaf).reshape(leaf.shape[box.ndim :])) if shared else leaf
+
+        # Each parameter's values along its own axis of the box.
+        lines = [np.moveaxis(x, n, -1)[(0,) * (box.ndim - 1)] for n, x in enumerate(values)]
         with precision_of(dtype):
-            lines = [_carried(line, dtype) for line in _lines(values)]
-            batched = map(on_host, over_product(leaves, lines))
-            shared = (
-                leaf.reshape(leaf.shape[box.ndim :]) if set(leaf.shape[: box.ndim]) == {1} else leaf
-                for leaf in batched
-            )
-            mdp = jax.tree.unflatten(jax.tree.structure(found[0]), map(adopt, shared))
-            discount, complement = (
-                np.broadcast_to(x, box.shape) for x in (mdp._discount, mdp._complement)
-            )
+            fields = over_product(leaves, [_carried(line, dtype) for line in lines])
+        mdp = jax.tree.unflatten(jax.tree.structure(member[0]), map(stored, fields))
+        discount, complement = (
+            np.broadcast_to(x, box.shape) for x in (mdp._discount, mdp._complement)
+        )
         mdp = mdp._with(
-            _discount=adopt(discount), _complement=adopt(complement), labels=found[0].labels
+            _discount=adopt(discount), _complement=adopt(complement), labels=member[0].labels
         )
         # float32 cannot carry a discount near 1 exactly enough, so hand on the axis's own numbers.
         for given in values:
@@ -106,59 +104,3 @@ def _carried(numbers: np.ndarray, dtype: Any) -> Array:
     if numbers.dtype.kind == "i" and (carried != numbers).any():
         raise OverflowError(f"the axis does not fit {carried.dtype}")
     return adopt(carried)
-
-
-def _lines(values: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """From each parameter over a box, its values along its own axis."""
-    return [np.moveaxis(x, n, 0).reshape(x.shape[n], -1)[:, 0] for n, x in enumerate(values)]
-
-
-def validated(mdp: MDP, discount: np.ndarray, members: np.ndarray) -> tuple[MDP, np.ndarray]:
-    """The sound members, checked and stored as a model built from concrete arrays would be."""
-    try:
-        return _rebuilt(mdp, discount), members
-    except ValueError:
-        sound = np.flatnonzero(map_members(_is_sound, mdp))
-        if not sound.size:
-            raise
-        # Repeats keep the batch's size, and so its compiled program.
-        kept = np.unravel_index(np.resize(sound, members.size), members.shape)
-        return _rebuilt(mdp[kept], discount[kept]), members[kept]
-
-
-def _rebuilt(mdp: MDP, discount: np.ndarray) -> MDP:
-    # Replacing also refuses the invalid rows that tracing zeroed, which could pass as episodic.
-    arguments = mdp.replace(discount=discount).arguments()
-    return type(mdp)(**arguments).with_labels(mdp.labels)
-
-
-def _is_sound(mdp: MDP) -> Array:
-    process = mdp.process()
-    return jnp.isfinite(backup(process, None)).all() & jnp.isfinite(process.constants.discount)
-
-
-def agree(vectorised: MDP, plain: MDP) -> bool:
-    """Whether two models are the same but for the last bits."""
-    if isinstance(plain, FunctionMDP) and not isinstance(vectorised, FunctionMDP):
-        plain = plain.to_sparse()
-    if (type(vectorised), vectorised.dtype) != (type(plain), plain.dtype):
-        return False
-    (ours, structure), (theirs, plain_structure) = (
-        jax.tree.flatten((mdp.arguments(), np.asarray(mdp._complement), mdp.labels or ()))
-        for mdp in (vectorised, plain)
-    )
-    unit = 16 * float(np.finfo(plain.dtype).eps)
-
-    def close(a: Any, b: Any) -> bool:
-        if not hasattr(b, "dtype"):
-            return bool(a == b)
-        a, b = np.asarray(a), np.asarray(b)
-        if a.shape != b.shape or np.array_equal(a, b):
-            return a.shape == b.shape
-        if b.dtype.kind != "f":
-            return False
-        # The typical size forgives cancellation; the largest would hide all beside a penalty.
-        typical = np.median(np.append(abs(b[np.isfinite(b) & (b != 0)]), 0))
-        return np.allclose(a, b, rtol=unit, atol=unit * typical, equal_nan=True)
-
-    return operator.eq(structure, plain_structure) and all(map(close, ours, theirs))

@@ -1,18 +1,17 @@
 """Solving a chunk of a sweep, and keeping what was asked for."""
 
+import collections
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxdp.execution.deadline import Deadline
 from jaxdp.execution.failure import ConvergenceError
 from jaxdp.models.base import MDP
 from jaxdp.solvers.solution import Solution, Status
-from jaxdp.sweeps.building import Piece
-from jaxdp.sweeps.chunks import joined
+from jaxdp.sweeps.chunks import Piece, joined
 from jaxdp.sweeps.collecting import Collection
 from jaxdp.sweeps.grid import Grid
 from jaxdp.sweeps.result import REPORTS
@@ -49,6 +48,16 @@ def _accepts(function: Callable, keyword: str) -> bool:
     return True
 
 
+def _named_by(summary: Any, parameters: Iterable[str]) -> list[str]:
+    """The parameters that ``summary`` takes after the solution."""
+    named = []
+    if callable(summary):
+        first = next(iter(_signature(summary).parameters), None)
+        named = [name for name in parameters if name != first and _accepts(summary, name)]
+    check_call("summary", summary, None, **dict.fromkeys(named))
+    return named
+
+
 class Worker:
     """Turns chunks into entries of the collection."""
 
@@ -63,14 +72,10 @@ class Worker:
     ) -> None:
         self._grid, self._collection, self._deadline = grid, collection, deadline
         self._solver, self._summary = solver, summary
+        check_call("solver", solver, None, **options)
         self._options = options | ({"progress": False} if _accepts(solver, "progress") else {})
         self._timed = np.isfinite(deadline.remaining) and _accepts(solver, "time_limit")
-        self._named: list[str] = []
-        if summary is not None:
-            if callable(summary):
-                first = list(_signature(summary).parameters)[:1]
-                self._named = [n for n in grid.values if _accepts(summary, n) and [n] != first]
-            check_call("summary", summary, None, **dict.fromkeys(self._named))
+        self._named = [] if summary is None else _named_by(summary, grid.values)
 
     def solve(self, chunk: list[Piece]) -> None:
         collection, before = self._collection, self._collection.count
@@ -111,32 +116,31 @@ class Worker:
         return solution
 
     def _keep(self, members: np.ndarray, solution: Solution) -> None:
-        collection, rank = self._collection, members.ndim
+        collection = self._collection
+        fields = {
+            name: np.asarray(field).reshape(members.size, *field.shape[members.ndim :])
+            for name, field in vars(solution).items()
+            if hasattr(field, "shape")
+        }
         members, places = np.unique(members, return_index=True)
         new = ~collection.finished[members]
-        members, places = members[new], places[new]
-        solution = jax.tree.map(
-            lambda x: np.reshape(np.asarray(x), (-1, *x.shape[rank:])), solution
-        )
-        answered = np.isin(solution.status[places], (Status.CONVERGED, Status.TIME_LIMIT))
-        answered &= (solution.iterations[places] > 0) | solution.converged[places]
+        begun = (fields["status"] == Status.TIME_LIMIT) & (fields["iterations"] > 0)
+        answered = new & (begun | (fields["status"] == Status.CONVERGED))[places]
+        rows = {name: field[places[answered]] for name, field in fields.items()}
         if self._summary is not None:
-            self._summarise(self._summary, members[answered], places[answered], solution)
+            self._summarise(self._summary, members[answered], rows, solution.labels)
         else:
-            for name, field in vars(solution).items():
-                if isinstance(field, np.ndarray) and name not in REPORTS:
-                    collection.add_rows(name, members[answered], field[places[answered]])
-        sound = ~collection.finished[members]
-        reports = {name: getattr(solution, name)[places[sound]] for name in REPORTS}
-        collection.add_reports(members[sound], reports)
+            for name in (name for name in rows if name not in REPORTS):
+                collection.add_rows(name, members[answered], rows[name])
+        new = ~collection.finished[members]  # the summary may have failed for some
+        collection.add_reports(members[new], {name: fields[name][places[new]] for name in REPORTS})
 
     def _summarise(
-        self, summary: Callable, members: np.ndarray, places: np.ndarray, solution: Solution
+        self, summary: Callable, members: np.ndarray, fields: dict[str, np.ndarray], labels: Any
     ) -> None:
-        fields = {name: x for name, x in vars(solution).items() if isinstance(x, np.ndarray)}
-        columns: dict[tuple[Any, ...], tuple[list[int], list[np.ndarray]]] = {}
-        for number, place in zip(members.tolist(), places.tolist(), strict=True):
-            own = Solution(**{name: x[place] for name, x in fields.items()}, labels=solution.labels)
+        columns = collections.defaultdict(list)
+        for place, number in enumerate(members.tolist()):
+            own = Solution(**{name: field[place] for name, field in fields.items()}, labels=labels)
             parameters = self._grid.parameters(number) if self._named else {}
             try:
                 outputs = _outputs(summary(own, **{name: parameters[name] for name in self._named}))
@@ -144,12 +148,9 @@ class Worker:
                 self._collection.add_error(number, error)
                 continue
             for name, output in outputs:
-                key = name, output.shape, output.dtype.kind
-                numbers, rows = columns.get(key) or columns.setdefault(key, ([], []))
-                numbers.append(number)
-                rows.append(output)
-        for (name, *_), (numbers, rows) in columns.items():
-            self._collection.add_rows(name, np.array(numbers), np.array(rows))
+                columns[name, output.shape, output.dtype.kind].append((number, output))
+        for (name, *_), column in columns.items():
+            self._collection.add_rows(name, *map(np.array, zip(*column, strict=True)))
 
 
 def _outputs(returned: Any) -> list[tuple[str, np.ndarray]]:
