@@ -249,7 +249,7 @@ def test_large_members_are_solved_where_they_lie(monkeypatch):
 
 
 def stored_runs():
-    """Models whose probabilities are exact in binary, so that every machine builds the same bits."""
+    """Their probabilities are exact in binary, so every machine builds the same bits."""
     states = np.arange(40)
     ahead = np.stack([(states + 1) % 40, (states + 3) % 40], -1)[:, None]
     successors, rewards = np.concatenate([ahead, ahead[::-1]], 1), states[:, None] % [5, 7] / 4

@@ -76,7 +76,7 @@ def eliminate(context: Context, start: Improvement) -> tuple[Improvement, Array,
 def _refreshed(
     process: TableProcess, values: Array, q: Array, contends: Array
 ) -> tuple[Array, Array]:
-    """``q[S, A]`` with at least the contenders' true lookaheads, and the share of a pass it cost."""
+    """``q[S, A]`` with at least the contenders' true lookaheads, and the cost in passes."""
     rank = jnp.cumsum(contends.ravel(), dtype=np.int32)
     count, size = rank[-1], min(process.num_states, 1 + _BLOCK_ENTRIES // _row_length(process))
 
