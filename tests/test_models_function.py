@@ -202,3 +202,17 @@ def test_memory_follows_the_states_not_the_entries():
     with jax.enable_x64(True):
         program = jax.jit(sweep).lower(jax.ShapeDtypeStruct((size,), float)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 6 * 8 * size
+
+
+def test_a_model_keeps_the_globals_that_it_was_built_with():
+    prices = np.ones(2)
+
+    def step(state, action, params):
+        return state, 1.0, tax * jnp.asarray(prices)[state] * params
+
+    models = []
+    for tax, prices[1] in (1, 1), (2, 1), (2, 3):  # noqa: B007
+        models.append(FunctionMDP(step, 2, 1, 0.5, 1.0))
+    models.append(models[0].replace(params=4.0))
+    values = [jaxdp.value_iteration(model).values for model in models]
+    np.testing.assert_allclose(values, [[2, 2], [4, 4], [4, 12], [8, 8]], atol=1e-6)

@@ -1,5 +1,6 @@
 """Recognising the same job in another process."""
 
+import dataclasses
 import hashlib
 import re
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ import numpy as np
 from jaxdp.execution.batch import Batch
 from jaxdp.models.arrays import in_parallel, precision_of
 from jaxdp.models.base import MDP
+from jaxdp.models.function import FunctionMDP
+from jaxdp.models.snapshot import original_if_unchanged
 from jaxdp.models.table import TableMDP
 
 _PIECE_BYTES = 1 << 22
@@ -54,5 +57,10 @@ def _program(mdp: MDP) -> bytes:
         return batch.member(index[0])[0].process().block(index)
 
     with precision_of(mdp.dtype):
+        if isinstance(mdp, FunctionMDP):
+            # Stored digests are of the functions themselves; a replay may be worded differently.
+            names = "step", "terminal", "feasible"
+            functions = {name: original_if_unchanged(getattr(mdp._rule, name)) for name in names}
+            mdp = mdp._with(_rule=dataclasses.replace(mdp._rule, **functions))
         traced = jax.jit(rows).trace(Batch.of(mdp, (), ()), np.zeros(1, np.int32))
         return traced.lower(lowering_platforms=("cpu",)).as_text().encode()

@@ -27,6 +27,7 @@ from jaxdp.models.generated import block_starts, block_states, generate, map_sta
 from jaxdp.models.process import Process
 from jaxdp.models.reductions import fused_max
 from jaxdp.models.rule import Outcomes, Rule
+from jaxdp.models.snapshot import snapshot
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.validation import (
     COMPLETE,
@@ -88,11 +89,14 @@ class FunctionMDP(MDP):
         with precision_of(dtype):
             self._set_params(params, batch_axes, dtype)
             self._set_discount(discount, dtype, self._batches())
+            index, types = jax.ShapeDtypeStruct((), np.int32), self._member_types()
+            step, feasible = (snapshot(each, index, index, types) for each in (step, feasible))
+            terminal = snapshot(terminal, index, types)
             rule = Rule(step, terminal, feasible, num_states, num_actions, bool(episodic), dtype)
             if tracing():  # the functions may hold traced values, which no cache should keep
-                self._set(_rule=rule.inspected(self._member_types()))
+                self._set(_rule=rule.inspected(types))
             else:
-                self._set(_rule=_study.eval_shape(rule, self._member_types()).rule)
+                self._set(_rule=_study.eval_shape(rule, types).rule)
                 self._check()
 
     def _set_params(self, params: Any, batch_axes: Any, dtype: np.dtype) -> None:

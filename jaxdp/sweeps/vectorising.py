@@ -10,6 +10,7 @@ import numpy as np
 from jaxdp.models.arrays import Array, adopt, is_traced, precision_of
 from jaxdp.models.base import MDP
 from jaxdp.models.function import FunctionMDP
+from jaxdp.models.snapshot import original
 from jaxdp.sweeps.grid import Grid
 from jaxdp.sweeps.product import over_product
 
@@ -95,7 +96,7 @@ class Vectoriser:
 def _functions(mdp: MDP) -> tuple[Any, ...] | None:
     if not isinstance(mdp, FunctionMDP):
         return None
-    return mdp._rule.step, mdp._rule.terminal, mdp._rule.feasible
+    return tuple(map(original, (mdp._rule.step, mdp._rule.terminal, mdp._rule.feasible)))
 
 
 def _carried(numbers: np.ndarray, dtype: Any) -> Array:
