@@ -19,6 +19,7 @@ from jaxdp.execution.deadline import Deadline
 from jaxdp.execution.fingerprint import fingerprint
 from jaxdp.execution.options import Options
 from jaxdp.execution.placement import Placement
+from jaxdp.execution.programs import OneKernel
 from jaxdp.execution.progress import ProgressBar
 from jaxdp.execution.schedules import LAUNCH_ENTRIES, InTurn, Schedule, like_accelerator
 from jaxdp.execution.slices import Attempt, Layout, Slice, Solve, Start
@@ -165,7 +166,7 @@ class Job:
         schedule, count = group.schedule, len(group.members)
         fresh = group.state is None and not (group.widened or group.attempted)
         if fresh and schedule in self._attempting:
-            attempt = Attempt(self._algorithm)
+            attempt = OneKernel(Attempt(self._algorithm))
             return None, schedule.run(attempt, group.members, (), (np.float32(sweeps),))
         light = schedule.cost(count) * schedule.entries <= LAUNCH_ENTRIES
         solve = Solve(self._algorithm, group.widened, light and like_accelerator(schedule.platform))

@@ -4,6 +4,7 @@ Each calls ``function(mdp, *arguments, *rows, *shared)``: ``rows`` have one entr
 that is run, and ``shared`` are the same for all.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +16,22 @@ from jax import lax
 
 from jaxdp.execution.batch import Batch
 from jaxdp.models.arrays import Array
+from jaxdp.models.reductions import as_one_kernel
 
 _jit = functools.partial(jax.jit, static_argnums=0)
+# A group has this many members only if fetching and storing each costs a third of solving it. One
+# kernel for the whole group saves that, but takes longer to compile.
+_TINY_MEMBERS = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class OneKernel:
+    """``function`` as one CPU kernel."""
+
+    function: Callable
+
+    def __call__(self, *operands: Any) -> Any:
+        return as_one_kernel(self.function)(*operands)
 
 
 @_jit
@@ -48,6 +63,10 @@ def in_turn(
     shared: tuple = (),
 ) -> Any:
     """The first ``count`` members one after another, so that each stays in cache until it ends."""
+    whole = isinstance(function, OneKernel) and len(members) >= _TINY_MEMBERS
+    if isinstance(function, OneKernel) and whole:
+        function = function.function
+    join: Callable = as_one_kernel if whole else lambda part: part
 
     @jax.jit
     def run(slot: Array) -> Any:
@@ -60,11 +79,12 @@ def in_turn(
         write = functools.partial(
             lax.dynamic_update_index_in_dim, index=slot, axis=0, allow_negative_indices=False
         )
-        return jax.tree.map(write, results, run(slot))
+        return jax.tree.map(write, results, join(run)(slot))
 
     shapes = jax.eval_shape(run, count)
     blank = jax.tree.map(lambda x: jnp.zeros((len(members), *x.shape), x.dtype), shapes)
-    return lax.fori_loop(np.int32(0), count, store, blank)
+    # JAX 0.12 makes one kernel of the loop only if its body is one already, and 0.10 only if asked.
+    return join(functools.partial(lax.fori_loop, np.int32(0), count, store))(blank)
 
 
 def nested(function: Callable, batch: Batch, vectorised: bool) -> Any:

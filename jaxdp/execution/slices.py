@@ -165,7 +165,7 @@ class Slice:
 
 @dataclasses.dataclass(frozen=True)
 class Attempt:
-    """A small member's whole solve in one CPU kernel, with no state in or out.
+    """A small member's whole solve, with no state in or out, which fits one CPU kernel.
 
     A member that it leaves running starts again, in slices.
     """

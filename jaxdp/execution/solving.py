@@ -19,7 +19,7 @@ from jaxdp.execution.placement import (
     read_devices,
     stays_on_cpu,
 )
-from jaxdp.execution.programs import alone
+from jaxdp.execution.programs import OneKernel, alone
 from jaxdp.execution.schedules import (
     LARGE_ENTRIES,
     LAUNCH_ENTRIES,
@@ -76,7 +76,7 @@ def _first_slice(algorithm: Algorithm, batch: Batch) -> tuple[Any, Solution]:
     pace = Pace(sweeps_per_second(mdp.sweep_entries, "cpu"), mdp.num_states)
     sweeps = np.float32(pace.sweeps(1, np.inf))
     if (attempt := Attempt(algorithm)).suits(batch):
-        return None, alone(attempt, batch, (), (sweeps,))
+        return None, alone(OneKernel(attempt), batch, (), (sweeps,))
     solve = Solve(algorithm)
     layout = Layout.of(Start(solve), batch, jax.enable_x64.value)
     return alone(Slice(solve, layout), batch, (layout.blank(()),), (-sweeps,))

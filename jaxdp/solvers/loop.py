@@ -244,10 +244,6 @@ def can_attempt(algorithm: Algorithm, process: Process) -> bool:
 def attempt(
     algorithm: Algorithm, process: Process, arguments: Arguments, sweeps: Array
 ) -> Solution:
-    """A whole run in one kernel. It is left RUNNING if it needs a heavy step or more sweeps."""
-
-    def whole() -> Solution:
-        run = Run.of(algorithm, process, arguments, process.dtype)
-        return run.finish(run.light_steps(run.start(), sweeps)[0])
-
-    return as_one_kernel(whole)()
+    """A whole run by light steps. It is left RUNNING if it needs a heavy one or more sweeps."""
+    run = Run.of(algorithm, process, arguments, process.dtype)
+    return run.finish(run.light_steps(run.start(), sweeps)[0])
