@@ -3,7 +3,7 @@
 Users list their further outcomes as entries ``[..., E, 4]``: state, action, successor, probability.
 """
 
-import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -11,7 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.models.arrays import Array, as_array, empty, float_dtype, is_traced, private_copy
+from jaxdp.models.arrays import (
+    Array,
+    as_array,
+    empty,
+    float_dtype,
+    in_parallel,
+    is_traced,
+    private_copy,
+)
 from jaxdp.models.normalise import Normalised, clamp_successors, is_state, row_sums
 from jaxdp.models.packing import places_in_rows
 from jaxdp.models.rows import Overflow, SparseRows
@@ -61,31 +69,38 @@ def tabulate(
     """
     shape, lengths = lengths.shape, lengths.ravel()
     width = _best_width(lengths)
-    arguments: dict[str, Any] = {"overflow": None}
-    kept: Any = slice(None)
-    if len(long := np.flatnonzero(lengths > width)):
-        runs = np.stack([lengths.clip(max=width), (lengths - width).clip(min=0)], -1)
-        beyond = np.repeat(np.tile([False, True], len(lengths)), runs.ravel())
-        tails = successors[beyond], probabilities[beyond]
-        arguments["overflow"], kept = Tails(shape, long, lengths[long] - width, *tails), ~beyond
-        if rewards is not None:
-            rows = np.repeat(np.arange(len(lengths)), lengths)
-            paid = probabilities * np.where(probabilities > 0, rewards, 0)
-            mean = np.bincount(rows, paid, len(lengths)).astype(float_dtype(probabilities, rewards))
-            arguments.update(rewards=mean.reshape(shape), reward_per="action")
-    full = lengths.min() >= width
-    inside = None if full else np.flatnonzero(np.arange(width) < lengths[:, None])
+    long = np.flatnonzero(lengths > width)
+    heads = lengths.clip(max=width)
+    kept = _runs(heads, lengths - heads) if len(long) else slice(None)
+    filled = _runs(heads, width - heads) if heads.min() < width else None
 
-    def padded(entries: np.ndarray) -> np.ndarray:
-        if full:
-            return entries[kept].reshape(*shape, width)
-        table = np.zeros((*shape, width), entries.dtype)
-        table.reshape(-1)[inside] = entries[kept]
-        return table
+    def split(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        head = entries[kept] if filled is None else _spread(entries[kept], filled)
+        return head.reshape(*shape, width), entries[~kept] if len(long) else entries[:0]
 
-    if rewards is not None and "rewards" not in arguments:
-        arguments.update(rewards=padded(rewards), reward_per="transition")
-    return {"successors": padded(successors), "probabilities": padded(probabilities), **arguments}
+    tables, tails = zip(*in_parallel(split, (successors, probabilities)), strict=True)
+    overflow = Tails(shape, long, lengths[long] - width, *tails) if len(long) else None
+    arguments = {"successors": tables[0], "probabilities": tables[1], "overflow": overflow}
+    if rewards is None:
+        return arguments
+    if overflow is None:
+        return {**arguments, "rewards": split(rewards)[0], "reward_per": "transition"}
+    rows = np.repeat(np.arange(len(lengths)), lengths)
+    paid = probabilities * np.where(probabilities > 0, rewards, 0)
+    mean = np.bincount(rows, paid, len(lengths)).astype(float_dtype(probabilities, rewards))
+    return {**arguments, "rewards": mean.reshape(shape), "reward_per": "action"}
+
+
+def _runs(true: np.ndarray, false: np.ndarray) -> Any:
+    """A mask of ``true[0]`` times True, ``false[0]`` times False, ``true[1]`` times True, ..."""
+    return np.repeat(np.tile([True, False], len(true)), np.stack([true, false], -1).ravel())
+
+
+def _spread(entries: Array, filled: np.ndarray) -> np.ndarray:
+    """The entries where ``filled`` is true, and zeros between them."""
+    spread = empty(filled.shape, entries.dtype)
+    spread[:], spread[filled] = 0, np.asarray(entries)
+    return spread
 
 
 def _best_width(lengths: np.ndarray) -> int:
@@ -173,20 +188,10 @@ def in_groups(overflow: Overflow) -> Overflow:
     numbers = np.arange(overflow.num_segments + 1, dtype=np.int32)
     lengths = np.diff(np.searchsorted(np.asarray(overflow.segments), numbers))
     padding = -lengths % _GROUP
-    real = np.repeat(np.tile([True, False], len(lengths)), np.stack([lengths, padding], -1).ravel())
-
-    def padded(entries: Array) -> np.ndarray:
-        spread = empty(real.shape, entries.dtype)
-        spread[:], spread[real] = 0, np.asarray(entries)
-        return spread
-
-    return dataclasses.replace(
-        overflow,
-        segments=np.repeat(numbers[:-1], lengths + padding),
-        successors=padded(overflow.successors),
-        probabilities=padded(overflow.probabilities),
-        group=_GROUP,
-    )
+    spread = functools.partial(_spread, filled=_runs(lengths, padding))
+    entries = in_parallel(spread, (overflow.successors, overflow.probabilities))
+    segments = np.repeat(numbers[:-1], lengths + padding)
+    return Overflow(overflow.segment_of_row, segments, *entries, overflow.num_segments, _GROUP)
 
 
 def as_entries(overflow: Overflow) -> np.ndarray:
