@@ -58,9 +58,10 @@ def _program(mdp: MDP) -> bytes:
 
     with precision_of(mdp.dtype):
         if isinstance(mdp, FunctionMDP):
-            # Stored digests are of the functions themselves; a replay may be worded differently.
+            # Stored digests are of the functions themselves, and of blocks of this size.
             names = "step", "terminal", "feasible"
             functions = {name: original_if_unchanged(getattr(mdp._rule, name)) for name in names}
-            mdp = mdp._with(_rule=dataclasses.replace(mdp._rule, **functions))
+            rule = dataclasses.replace(mdp._rule, **functions, block_entries=1 << 20)
+            mdp = mdp._with(_rule=rule)
         traced = jax.jit(rows).trace(Batch.of(mdp, (), ()), np.zeros(1, np.int32))
         return traced.lower(lowering_platforms=("cpu",)).as_text().encode()

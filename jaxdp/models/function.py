@@ -331,7 +331,7 @@ def _count_distinct(rule: Rule, types: Any) -> int:
 
 
 def _for_each_block(function: Callable[[Array], Array], rule: Rule) -> Array:
-    starts, size = block_starts(rule.num_states, rule.num_actions * rule.width)
+    starts, size = block_starts(rule, rule.num_actions * rule.width)
     return lax.map(lambda start: function(block_states(start, size, rule.num_states)), starts)
 
 
@@ -361,7 +361,7 @@ def _tabulate(
     def member(params: Any) -> tuple[Outcomes, Array | None]:
         return map_states(
             lambda states: (rule.for_pairs(typed, params, states, None), rule.ends(params, states)),
-            rule.num_states,
+            rule,
             rule.num_actions * rule.width,
         )
 

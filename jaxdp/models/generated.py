@@ -18,15 +18,16 @@ from jaxdp.models.rule import Rule
 T = TypeVar("T")
 
 # Enough work to share among threads, yet few enough temporaries if `step` does not fuse.
-BLOCK_ENTRIES = 1 << 20
+BLOCK_ENTRIES = 1 << 19
 # What one stored table may take. Reading a table beats a cheap `step` only while it is in cache.
 _CACHE_BYTES = 1 << 24
 _TABLE_BYTES = 1 << 28
 
 
-def block_starts(num_states: int, entries_each: int) -> tuple[Array, int]:
+def block_starts(rule: Rule, entries_each: int) -> tuple[Array, int]:
     """The first state of each block, and the blocks' common size."""
-    count = -(-num_states // max(1, BLOCK_ENTRIES // entries_each))
+    num_states = rule.num_states
+    count = -(-num_states // max(1, (rule.block_entries or BLOCK_ENTRIES) // entries_each))
     size = -(-num_states // count)
     return jnp.arange(-(-num_states // size), dtype=jnp.int32) * size, size
 
@@ -36,9 +37,9 @@ def block_states(start: Array, size: int, num_states: int) -> Array:
     return start + jnp.minimum(jnp.arange(size, dtype=jnp.int32), num_states - 1 - start)
 
 
-def map_states(function: Callable[[Array], T], num_states: int, entries_each: int) -> T:
-    """``function(arange(num_states))``, with only one block's temporaries alive at a time."""
-    starts, size = block_starts(num_states, entries_each)
+def map_states(function: Callable[[Array], T], rule: Rule, entries_each: int) -> T:
+    """``function(arange(S))``, with only one block's temporaries alive at a time."""
+    num_states, (starts, size) = rule.num_states, block_starts(rule, entries_each)
     if size == num_states:
         return function(jnp.arange(size, dtype=jnp.int32))
 
@@ -96,7 +97,7 @@ class GeneratedProcess(Process):
 
         actions = 1 if self._follows_actions else self.rule.num_actions
         width = self.rule.width if self.payoffs is None else self.rule.distinct
-        return map_states(one, self.num_states, actions * width)
+        return map_states(one, self.rule, actions * width)
 
     def _restrict(self, policy: Array, constants: Constants) -> Process:
         if self.policy is not None:
@@ -134,7 +135,7 @@ def generate(rule: Rule, params: Any, discount: Array, complement: Array) -> Pro
         return rule.ends(params, states), rows, tuple(payoffs) if store_payoffs else None, cancelled
 
     ends, rows, payoffs, cancelled = map_states(
-        stored, rule.num_states, rule.num_actions * rule.width
+        stored, rule, rule.num_actions * rule.width
     )
     cancellation = jnp.zeros((), dtype) if cancelled is None else cancelled.max()
     constants = Constants(

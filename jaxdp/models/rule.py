@@ -52,6 +52,8 @@ class Rule:
     distinct: int = 0
     pays_by_outcome: bool = False
     costly: bool = False
+    #: How many outcomes are computed at once, if not the usual number.
+    block_entries: int | None = dataclasses.field(default=None, repr=False)
 
     def inspected(self, params: Any) -> "Rule":
         """This rule with what tracing tells of it, given the types of one member's ``params``."""
