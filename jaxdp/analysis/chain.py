@@ -56,7 +56,7 @@ class Chain:
 
     def matrix(self) -> Array:
         """``[S, S]``."""
-        rows = self.process.map_blocks(lambda block: block.matrix(self.size)[:, 0])
+        rows = self.process.matrix()
         return self._scale[:, None] * rows + jnp.diag(self.terminal.astype(rows.dtype))
 
     def reachable_from(self, marked: Array) -> Array:

@@ -134,9 +134,7 @@ def generate(rule: Rule, params: Any, discount: Array, complement: Array) -> Pro
         rows = rule.rows(params, states, None, dtype, merge=False) if tabulate else None
         return rule.ends(params, states), rows, tuple(payoffs) if store_payoffs else None, cancelled
 
-    ends, rows, payoffs, cancelled = map_states(
-        stored, rule, rule.num_actions * rule.width
-    )
+    ends, rows, payoffs, cancelled = map_states(stored, rule, rule.num_actions * rule.width)
     cancellation = jnp.zeros((), dtype) if cancelled is None else cancelled.max()
     constants = Constants(
         discount, complement, jnp.int32(rule.width), cancellation, cancelled is not None

@@ -66,7 +66,8 @@ class Block:
 
         states = numbers // self.rewards.shape[1]
         terminal = None if self.terminal is None else gather(self.terminal, states)
-        return Block(*jax.tree.map(picked, (self.rows, self.rewards, self.leaks)), terminal)
+        rows, rewards, leaks = jax.tree.map(picked, (self.rows, self.rewards, self.leaks))
+        return Block(rows, rewards, leaks, terminal)
 
     def under(self, policy: Array) -> "Block":
         """The one-action block that follows ``policy``: actions ``[n]`` or weights ``[n, A]``."""
@@ -176,6 +177,10 @@ class Process(abc.ABC):
                 averaged=True,
             )
         return self._restrict(policy, constants)
+
+    def matrix(self) -> Array:
+        """For a chain, P as ``[S, S]``."""
+        return self.map_blocks(lambda block: block.matrix(self.num_states)[:, 0])
 
     def for_many_policies(self) -> "Process":
         """The same process, having done once what each policy's `propagator` would repeat."""

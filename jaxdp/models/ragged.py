@@ -3,6 +3,7 @@
 Users list their further outcomes as entries ``[..., E, 4]``: state, action, successor, probability.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -71,7 +72,7 @@ def tabulate(
     width = _best_width(lengths)
     long = np.flatnonzero(lengths > width)
     heads = lengths.clip(max=width)
-    kept = _runs(heads, lengths - heads) if len(long) else slice(None)
+    kept: Any = _runs(heads, lengths - heads) if len(long) else slice(None)
     filled = _runs(heads, width - heads) if heads.min() < width else None
 
     def split(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -177,8 +178,8 @@ def normalise(
     numbers = (1 + places_in_rows(members, math.prod(batch))).astype(np.int32)
     segment_of_row = np.zeros(tails.shape, np.int32)
     segment_of_row.reshape(-1)[rows] = numbers
-    entries = (x.reshape(*batch, -1) for x in (np.repeat(numbers, lengths), successors, scaled))
-    overflow = Overflow(segment_of_row, *entries, num_segments=int(numbers.max()) + 1)
+    entries = [x.reshape(*batch, -1) for x in (np.repeat(numbers, lengths), successors, scaled)]
+    overflow = Overflow(segment_of_row, entries[0], entries[1], entries[2], int(numbers.max()) + 1)
     most, kinds = terms.reshape(*batch, -1).max(-1).astype(np.int32), kinds.reshape(tails.shape)
     return Normalised(table, kinds if episodic or kinds.any() else None, most), overflow
 
@@ -189,9 +190,15 @@ def in_groups(overflow: Overflow) -> Overflow:
     lengths = np.diff(np.searchsorted(np.asarray(overflow.segments), numbers))
     padding = -lengths % _GROUP
     spread = functools.partial(_spread, filled=_runs(lengths, padding))
-    entries = in_parallel(spread, (overflow.successors, overflow.probabilities))
+    successors, probabilities = in_parallel(spread, (overflow.successors, overflow.probabilities))
     segments = np.repeat(numbers[:-1], lengths + padding)
-    return Overflow(overflow.segment_of_row, segments, *entries, overflow.num_segments, _GROUP)
+    return dataclasses.replace(
+        overflow,
+        segments=segments,
+        successors=successors,
+        probabilities=probabilities,
+        group=_GROUP,
+    )
 
 
 def as_entries(overflow: Overflow) -> np.ndarray:

@@ -86,8 +86,10 @@ class Overflow:
         return self._add_groups(fused_sum(entries.reshape(-1, self.group)))
 
     def expect(self, values: Array) -> Array:
-        groups = (x.reshape(-1, self.group) for x in (self.probabilities, self.successors))
-        return self._add_groups(sparse_product(*groups, values))
+        weights, indices = (
+            x.reshape(-1, self.group) for x in (self.probabilities, self.successors)
+        )
+        return self._add_groups(sparse_product(weights, indices, values))
 
     def _add_groups(self, groups: Array) -> Array:
         segments = self.segments[:: self.group]

@@ -33,7 +33,7 @@ class Snapshot:
         if _signature(arguments) != self._signature:  # as when a solver widens the parameters
             return self.function(*arguments)
         results = jax.core.eval_jaxpr(self._jaxpr, self._constants, *jax.tree.leaves(arguments))
-        return self._structure.unflatten(results)
+        return jax.tree.unflatten(self._structure, results)
 
     def __eq__(self, other: object) -> bool:
         same = isinstance(other, Snapshot) and self._digest == other._digest

@@ -24,14 +24,13 @@ from jaxdp.models.arrays import Array
 from jaxdp.models.process import Process
 from jaxdp.solvers import elimination
 from jaxdp.solvers.discounted import Context, Discounted
-from jaxdp.solvers.linear import bicgstab, norm, sweep_in_pairs, when
+from jaxdp.solvers.linear import SMALL_STATES, bicgstab, norm, sweep_in_pairs, when
 from jaxdp.solvers.loop import Arguments, Light, Progress
-from jaxdp.solvers.policy_iteration import Correction, Improvement
+from jaxdp.solvers.policy_iteration import Improvement
 
 _QUICK, _SLOW = 0.1, 0.9  # rates
 _SHALLOW, _DEEP = 1 / 20, 1e-4  # by how much one evaluation shrinks the residual
 _SHORT_RUN, _LONG_RUN = 32, 512  # sweeps between two improvements
-_SMALL = 256  # states
 _KRYLOV_STEPS = 32
 
 
@@ -64,7 +63,7 @@ class Adaptive(Discounted, Light):
         return iterate.wants_krylov | iterate.wants_lu
 
     def heavy_step(self, context: Context, iterate: Iterate) -> Iterate:
-        if context.process.num_states > _SMALL:
+        if context.process.num_states > SMALL_STATES:
             iterate = when(iterate.wants_krylov, lambda it: _try_krylov(context, it), iterate)
         if context.process.fits_densely:
             iterate = when(iterate.wants_lu, lambda it: _factorise(context, it), iterate)
@@ -103,7 +102,7 @@ def _sweep_and_improve(context: Context, iterate: Iterate, enough: Array) -> tup
     wanted = jnp.where(iterate.solved, 1, _sweeps_to_shrink(depth, iterate.rate))
     pairs = jnp.ceil(wanted.clip(1, iterate.run) / 2).astype(np.int32)
 
-    equation = Correction.of(context, current)
+    equation = current.equation(context)
     rhs = (equation.rhs / before).astype(np.float32)  # near 1, whatever the values' scale
     x, previous = sweep_in_pairs(equation.operator(np.float32), rhs, pairs)
     shrunk = context.size(*ranges(process, context.outline.closed, x - previous))
@@ -129,7 +128,7 @@ def _plan_linear_solve(context: Context, iterate: Iterate, enough: Array) -> Ite
     process = context.process
     depth = jnp.maximum(enough / iterate.current.residual(context), 1e-9)
     remaining = (iterate.settled | iterate.solved) * _sweeps_to_shrink(depth, iterate.rate)
-    krylov_due = (process.num_states > _SMALL) & (iterate.turn >= iterate.retry_at)
+    krylov_due = (process.num_states > SMALL_STATES) & (iterate.turn >= iterate.retry_at)
     krylov_cost = _krylov_steps(process, iterate) * _krylov_step_cost(process)
     return iterate._replace(
         wants_krylov=krylov_due & (remaining > krylov_cost),
@@ -145,12 +144,12 @@ def _may_restart(context: Context, current: Improvement) -> Array:
 
 
 def _factorise(context: Context, iterate: Iterate) -> Iterate:
-    equation = Correction.of(context, iterate.current)
+    equation = iterate.current.equation(context)
     return _corrected(iterate, equation.solve_directly(), equation.rhs, np.True_)
 
 
 def _try_krylov(context: Context, iterate: Iterate) -> Iterate:
-    process, equation = context.process, Correction.of(context, iterate.current)
+    process, equation = context.process, iterate.current.equation(context)
     apply, before = equation.operator(process.dtype), iterate.current.residual(context)
     x, steps = bicgstab(apply, equation.rhs, _DEEP * before, _krylov_steps(process, iterate))
     removed = x - apply(x)

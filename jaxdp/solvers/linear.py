@@ -1,7 +1,7 @@
 """Solving x = b + M x, where M is a discounted Markov chain or its transpose.
 
-Every method reports the true residual max|b + M x - x|, and none can make it worse than plain
-sweeps would.
+Every method reports the true residual b + M x - x, and none can make it worse than plain sweeps
+would.
 """
 
 from collections.abc import Callable
@@ -14,10 +14,15 @@ from jax import lax
 
 from jaxdp.bellman.bounds import unit_roundoff
 from jaxdp.models.arrays import Array
+from jaxdp.models.propagators import Operator
 from jaxdp.models.reductions import contract, fused_max
 
 T = TypeVar("T")
-Operator = Callable[[Array], Array]
+
+#: Up to this many states, an LU factorisation costs less than a run of BiCGStab.
+SMALL_STATES = 256
+# A step of BiCGStab costs about this many sweeps.
+_STEP_COST = 4
 
 
 class Estimate(NamedTuple):
@@ -31,9 +36,8 @@ def when(condition: Array, function: Callable[[T], T], operand: T) -> T:
 
     Under ``vmap``, ``lax.cond`` always runs the branch; a loop skips it if no member needs it.
     """
-    return lax.while_loop(lambda c: c[0], lambda c: (False, function(c[1])), (condition, operand))[
-        1
-    ]
+    carry = condition, operand
+    return lax.while_loop(lambda c: c[0], lambda c: (False, function(c[1])), carry)[1]
 
 
 def norm(vector: Array) -> Array:
@@ -99,22 +103,50 @@ def bicgstab(
     return best * size, taken
 
 
+def sweep_while_quick(
+    apply: Operator,
+    rhs: Array,
+    x: Array,
+    goal: Array | float,
+    max_products: Array | int,
+    measure: Callable = norm,
+) -> Estimate:
+    """Sweeps from ``x`` to a residual of ``goal``, unless they are too slow to beat a solver."""
+
+    def quick(carry: tuple) -> Array:
+        (_, residual, count), _, first = carry
+        on_course = residual < 4 * first * 0.7 ** count.astype(first.dtype)
+        return (residual > goal) & on_course & (count < max_products)
+
+    def step(carry: tuple) -> tuple:
+        estimate, x, first = carry
+        following = rhs + apply(x)
+        residual = measure(following - x)
+        first = jnp.where(estimate.products == 0, residual, first)
+        return Estimate(x, residual, estimate.products + 1), following, first
+
+    huge = jnp.full((), np.finfo(rhs.dtype).max / 8, rhs.dtype)
+    return lax.while_loop(quick, step, (Estimate(x, huge, jnp.int32(0)), x, huge))[0]
+
+
 def solve_linear(
     apply: Operator,
     rhs: Array,
     goal: Array | float = 0.0,
     max_products: Array | int = 1_000_000,
     initial: Array | None = None,
+    measure: Callable = norm,
 ) -> Estimate:
-    """Iterate until the residual is at most ``goal``, or as small as rounding lets it be.
+    """Iterate until the residual's ``measure`` is at most ``goal``, or as small as rounding allows.
 
-    Rounds of BiCGStab, kept only if the true residual fell, alternate with plain sweeps, which
-    always converge. The rounds double in length. The caller must check ``residual``.
+    If plain sweeps are slow, rounds of BiCGStab follow, each twice as long as the last and kept
+    only if the true residual fell. After a poor round, sweeps get as much time, as they always
+    converge. The caller must check ``residual``.
     """
     unit = unit_roundoff(rhs.dtype)
 
     def enough(x: Array) -> Array:
-        return jnp.maximum(goal, 8 * unit * norm(x))
+        return jnp.maximum(goal, 8 * unit * measure(x))
 
     def unfinished(carry: tuple[Estimate, Array, Array]) -> Array:
         (x, residual, products), _, stuck = carry
@@ -122,18 +154,21 @@ def solve_linear(
 
     def improve(carry: tuple[Estimate, Array, Array]) -> tuple[Estimate, Array, Array]:
         (x, before, products), length, _ = carry
-        length = jnp.minimum(length, (max_products - products) // 3 + 1).astype(np.int32)
+        length = jnp.minimum(length, (max_products - products) // (2 + _STEP_COST) + 1)
         residual = rhs + apply(x) - x
-        correction, steps = bicgstab(apply, residual, enough(x), length)
+        # BiCGStab watches the largest entry, so ask that to shrink as the measure must.
+        aim = norm(residual) * enough(x) / before / 2
+        correction, steps = bicgstab(apply, residual, aim, length.astype(np.int32))
         candidate = x + correction
-        after = norm(rhs + apply(candidate) - candidate)
-        x = jnp.where(after < norm(residual), candidate, x)
-        count = jnp.where(after < before / 4, 1, length)
-        _, x = pair = sweep(apply, rhs, x, count)
-        after = norm(pair[0] - x)
-        stuck = (after > before / 2) & (after <= 1024 * unit * norm(x))
-        return Estimate(x, after, products + 2 * steps + count + 2), 2 * length, stuck
+        after = measure(rhs + apply(candidate) - candidate)
+        x = jnp.where(after < before, candidate, x)
+        count = jnp.where(after < before / 4, 1, _STEP_COST * length).astype(np.int32)
+        following, x = sweep(apply, rhs, x, count)
+        after = measure(following - x)
+        stuck = (after > before / 2) & (after <= 1024 * unit * measure(x))
+        estimate = Estimate(x, after, products + 2 * steps + count + 2)
+        return estimate, 2 * length.astype(np.int32), stuck
 
     x = rhs if initial is None else initial
-    start = Estimate(x, jnp.full((), np.inf, rhs.dtype), jnp.int32(0))
+    start = sweep_while_quick(apply, rhs, x, goal, max_products, measure)
     return lax.while_loop(unfinished, improve, (start, jnp.int32(64), jnp.bool_(False)))[0]

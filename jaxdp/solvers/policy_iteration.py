@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxdp.bellman.backup import backup, greedy
-from jaxdp.bellman.bounds import Bracket, bracket, stride
+from jaxdp.bellman.bounds import Bracket, bracket, centred, stride
 from jaxdp.models.arrays import Array
-from jaxdp.models.process import Process
-from jaxdp.models.propagators import Operator
+from jaxdp.solvers.correction import Correction
 from jaxdp.solvers.discounted import Context, Discounted
-from jaxdp.solvers.linear import solve_directly, solve_linear, sweep
+from jaxdp.solvers.linear import solve_linear, sweep
 from jaxdp.solvers.loop import Progress
 
 
@@ -51,40 +50,16 @@ class Improvement(NamedTuple):
         """The size of the `Correction`'s right-hand side."""
         return context.size(self.proof.change)
 
+    def equation(self, context: Context) -> Correction:
+        """For the values of this policy."""
+        process, shape = context.process, context.outline
+        change = self.backed_up - self.values
+        rhs = centred(process, shape.closed, change, self.proof.change)
+        return Correction(process.under(self.policy), rhs, shape.closed, shape.anchor)
+
     def answer(self, context: Context) -> dict[str, Array]:
         values = context.process.pinned(self.backed_up + self.proof.shift)
         return {"values": values, "policy": self.policy}
-
-
-class Correction(NamedTuple):
-    """The equation x = rhs + M x for what must be added to h to get the policy's values.
-
-    M is γP. In a closed process the constant part of x is both the slowest to converge and of no
-    use, so there M also subtracts the value at one state, which deflates that eigenvalue.
-    """
-
-    chain: Process
-    rhs: Array
-    anchor: Array
-    deflation: Array
-
-    @classmethod
-    def of(cls, context: Context, current: Improvement) -> "Correction":
-        process, closed = context.process, context.outline.closed
-        change = current.backed_up - current.values
-        rhs = process.pinned(change - jnp.where(closed, current.proof.change.middle, 0))
-        deflation = jnp.where(closed, process.constants.discount, 0)
-        return cls(process.under(current.policy), rhs, context.outline.anchor, deflation)
-
-    def operator(self, dtype: Any) -> Operator:
-        propagate, deflation = self.chain.propagator(dtype), self.deflation.astype(dtype)
-        return lambda x: propagate(x) - deflation * x[self.anchor]
-
-    def solve_directly(self) -> Array:
-        chain = self.chain
-        matrix = chain.map_blocks(lambda block: block.matrix(chain.num_states)[:, 0])
-        deflating = self.deflation * (chain.states() == self.anchor)
-        return solve_directly(chain.constants.discount * matrix - deflating, self.rhs)
 
 
 class Alternating(Discounted):
@@ -122,7 +97,7 @@ class PolicyIteration(Alternating):
         return new._replace(policy=jnp.where(tied, iterate.policy, new.policy)), progress
 
     def evaluate(self, context: Context, current: Improvement, target: Array) -> tuple[Array, Any]:
-        equation, process = Correction.of(context, current), context.process
+        equation, process = current.equation(context), context.process
         if process.fits_densely:
             return equation.solve_directly(), process.num_states
         goal = jnp.maximum(target * process.constants.complement, 1e-6 * current.residual(context))
@@ -135,6 +110,6 @@ class ModifiedPolicyIteration(Alternating):
     """Puterman and Shin's method: a fixed number of sweeps of each policy."""
 
     def evaluate(self, context: Context, current: Improvement, target: Array) -> tuple[Array, Any]:
-        equation, count = Correction.of(context, current), context.arguments["sweeps"]
+        equation, count = current.equation(context), context.arguments["sweeps"]
         apply = equation.operator(context.process.dtype)
         return stride(current.proof) * sweep(apply, equation.rhs, equation.rhs, count)[0], count

@@ -19,10 +19,10 @@ from jaxdp.bellman.bounds import Range, backup_rounding, centred, outline, range
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Block, Constants, Process
 from jaxdp.models.reductions import fused_max
+from jaxdp.solvers.correction import newton_step
 from jaxdp.solvers.discounted import Context
 from jaxdp.solvers.linear import norm, when
 from jaxdp.solvers.loop import Algorithm, Arguments, Progress
-from jaxdp.solvers.newton import newton_step
 from jaxdp.solvers.solution import Status
 
 

@@ -10,9 +10,8 @@ from jax import lax
 from jaxdp.bellman.bounds import outline, unit_roundoff
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Process
-from jaxdp.solvers.linear import Operator, norm, solve_directly, solve_linear
+from jaxdp.solvers.linear import SMALL_STATES, norm, solve_directly, solve_linear
 
-_FACTORISED_STATES = 256
 # Beyond this many sweeps and ten a state, the system counts as unsolvable.
 _MOST_SWEEPS = 100_000
 # The largest relative error that rounding may excuse.
@@ -58,9 +57,8 @@ def _solve(chain: Process, live: Array, rhs: Array, accuracy: Array, transposed:
     measure = (lambda x: abs(x).sum()) if transposed else norm
     goal = accuracy * measure(rhs)
 
-    if chain.fits_densely and chain.num_states <= _FACTORISED_STATES:
-        matrix = chain.map_blocks(lambda block: block.matrix(chain.num_states)[:, 0])
-        matrix = jnp.where(live[:, None] & live, discount * matrix, 0)
+    if chain.fits_densely and chain.num_states <= SMALL_STATES:
+        matrix = jnp.where(live[:, None] & live, discount * chain.matrix(), 0)
         matrix = matrix.T if transposed else matrix
         x = solve_directly(matrix, rhs)
         return _checked(x, measure(rhs + (matrix * x).sum(1) - x), rhs, goal, measure)
@@ -80,47 +78,15 @@ def _solve(chain: Process, live: Array, rhs: Array, accuracy: Array, transposed:
     def slowest_mode(x: Array) -> Array:
         return jnp.where(live, share * horizon * x.sum(), 0)
 
+    budget = min(_MOST_SWEEPS + 10 * len(rhs), np.iinfo(np.int32).max // 8)
     if transposed:
-        x, residual = _iterate(apply, rhs + slowest_mode(rhs), goal / 2, measure)
-        return _checked(x, 2 * residual, rhs, goal, measure)
-    x, residual = _iterate(apply, rhs, goal, measure)
-    return _checked(x + slowest_mode(x), residual, rhs, goal, measure)
+        found = solve_linear(apply, rhs + slowest_mode(rhs), goal / 2, budget, measure=measure)
+        return _checked(found.x, 2 * found.residual, rhs, goal, measure)
+    found = solve_linear(apply, rhs, goal, budget)
+    return _checked(found.x + slowest_mode(found.x), found.residual, rhs, goal, measure)
 
 
 def _checked(x: Array, residual: Array, rhs: Array, goal: Array, measure: Callable) -> Array:
     rounding = unit_roundoff(x.dtype) * measure(x)
     met = residual <= jnp.maximum(goal, 4096 * rounding)
     return jnp.where(met & (residual + 4 * rounding <= _LOOSEST * measure(rhs)), x, np.nan)
-
-
-def _iterate(apply: Operator, rhs: Array, goal: Array, measure: Callable) -> tuple[Array, Array]:
-    """x = rhs + apply(x), and its residual: by sweeps while they gain fast, then `solve_linear`."""
-    budget = min(_MOST_SWEEPS + 10 * len(rhs), np.iinfo(np.int32).max // 4)
-
-    def gaining(carry: tuple[Array, ...]) -> Array:
-        _, _, residual, expected = carry
-        return (residual > goal) & (residual < expected)
-
-    def sweep(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        _, x, _, expected = carry
-        following = rhs + apply(x)
-        return x, following, measure(following - x), 0.7 * expected
-
-    start = jnp.zeros_like(rhs), rhs, measure(rhs), 4 * measure(rhs)
-    x, following, residual, _ = lax.while_loop(gaining, sweep, start)
-
-    def unfinished(carry: tuple[Array, ...]) -> Array:
-        _, change, before = carry
-        return (measure(change) > goal) & (measure(change) < before / 2)
-
-    def accelerate(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        x, change, _ = carry
-        # `solve_linear` watches the largest entry, so ask that to shrink as the norm must.
-        aim = norm(change) * goal / measure(change) / 2
-        estimate = solve_linear(apply, rhs, aim, budget, x)
-        before = jnp.where(estimate.products < budget, measure(change), 0)
-        return estimate.x, rhs + apply(estimate.x) - estimate.x, before
-
-    infinity = jnp.full_like(residual, np.inf)
-    x, change, _ = lax.while_loop(unfinished, accelerate, (x, following - x, infinity))
-    return x, measure(change)

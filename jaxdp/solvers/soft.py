@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxdp.bellman.bounds import Bracket, centred, ranges
 from jaxdp.bellman.soft import soft_bracket, soft_greedy
 from jaxdp.models.arrays import Array
+from jaxdp.solvers.correction import newton_step
 from jaxdp.solvers.discounted import Context, Discounted
 from jaxdp.solvers.loop import Progress
-from jaxdp.solvers.newton import newton_step
 
 
 class Iterate(NamedTuple):

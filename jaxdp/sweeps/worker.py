@@ -75,6 +75,8 @@ class Worker:
         check_call("solver", solver, None, **options)
         self._options = options | ({"progress": False} if _accepts(solver, "progress") else {})
         self._timed = np.isfinite(deadline.remaining) and _accepts(solver, "time_limit")
+        if self._timed and _accepts(solver, "throw"):  # or it would warn beside the sweep
+            self._options["throw"] = False
         self._named = [] if summary is None else _named_by(summary, grid.values)
 
     def solve(self, chunk: list[Piece]) -> None:

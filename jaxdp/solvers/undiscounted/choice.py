@@ -54,10 +54,9 @@ def _step_if(condition: Array, step: Callable, context: Any, own: Any, iterate: 
 
 def _zeros_unless(condition: Array, function: Callable[[], Any]) -> Any:
     """So that discounted members pay nothing for the analysis that γ = 1 needs."""
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
-    blank, structure = jax.tree.flatten(jax.tree.map(jnp.zeros_like, shapes))
-    found = when(condition, lambda _: jax.core.eval_jaxpr(traced.jaxpr, traced.consts), blank)
-    return jax.tree.unflatten(structure, found)
+    traced_once = jax.jit(function)
+    blank = jax.tree.map(jnp.zeros_like, traced_once.eval_shape())
+    return when(condition, lambda _: traced_once(), blank)
 
 
 @dataclasses.dataclass(frozen=True)

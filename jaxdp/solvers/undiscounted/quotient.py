@@ -173,8 +173,7 @@ class Chain(NamedTuple):
         # solve for corrections, so the next call mends the bias.
         damping = 1 - 4 * jnp.finfo(process.dtype).eps
         if process.fits_densely:
-            matrix = process.map_blocks(lambda block: block.matrix(process.num_states)[:, 0])
-            matrix = jnp.where(self.ended[:, None], 0, gather(matrix, self.exit))
+            matrix = jnp.where(self.ended[:, None], 0, gather(process.matrix(), self.exit))
             total, residual = solve_directly(damping * matrix, rewards), 0 * goal
         else:
             products = 10_000 + 64 * jnp.minimum(self.depth, 1 << 24)
