@@ -9,7 +9,7 @@ from jax.tree_util import register_dataclass
 
 from jaxdp.models.arrays import Array
 from jaxdp.models.base import MDP
-from jaxdp.models.process import Constants, Process, TableProcess
+from jaxdp.models.process import Constants, Costs, Process, TableProcess
 from jaxdp.models.rows import MixedRows
 
 
@@ -53,6 +53,11 @@ class SharedProcess(TableProcess):
     @property
     def fits_one_kernel(self) -> bool:
         return False
+
+    @property
+    def costs(self) -> Costs:
+        backup = super().costs.backup
+        return Costs(backup, backup)
 
     def _restrict(self, policy: Array, constants: Constants) -> Process:
         rows, weights = self.table.rows, policy

@@ -20,6 +20,10 @@ from jaxdp.models.rows import DenseRows, Rows, SparseRows
 
 Operator = Callable[[Array], Array]
 
+# XLA makes a loop of sweeps that each touch this many entries into one kernel, where padding is
+# not vectorised. Copying into a vector with margins is then four times as fast.
+_UNVECTORISED = range(16_000, 400_000)
+
 
 def _diagonals(rows: SparseRows, dtype: Any) -> list[Array]:
     moves = rows.successors - jnp.arange(len(rows.successors), dtype=np.int32)[:, None, None]
@@ -53,8 +57,17 @@ def propagator(rows: Rows, weights: Array, dtype: Any) -> Operator:
     # Grids and queues move by a few fixed offsets, and shifting is far cheaper than gathering.
     ready = rows.diagonals if dtype == np.float32 else None
     diagonals = [weights.astype(dtype) * d[0] for d in ready or _diagonals(rows, dtype)]
-    shifts, zero = [[(-by, by, 0)] for by in rows.offsets], np.zeros((), dtype)
-    return lambda x: sum(d * lax.pad(x, zero, by) for d, by in zip(diagonals, shifts, strict=True))
+    return lambda x: sum(map(jnp.multiply, diagonals, _shifted(x, rows.offsets)))
+
+
+def _shifted(x: Array, offsets: Any) -> list[Array]:
+    """For each of the ascending offsets, ``x[s + offset]``, and 0 beyond the ends."""
+    if len(x) * (len(offsets) + 3) not in _UNVECTORISED:
+        return [lax.pad(x, np.zeros((), x.dtype), [(-by, by, 0)]) for by in offsets]
+    before, after = max(-offsets[0], 0), max(offsets[-1], 0)
+    parts = [jnp.zeros(before, x.dtype), x, jnp.zeros(after, x.dtype)]
+    wide = lax.optimization_barrier(jnp.concatenate(parts))
+    return [wide[before + by : before + by + len(x)] for by in offsets]
 
 
 def costs(rows: Rows) -> tuple[float, float] | None:

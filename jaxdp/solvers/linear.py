@@ -15,7 +15,7 @@ from jax import lax
 from jaxdp.bellman.bounds import unit_roundoff
 from jaxdp.models.arrays import Array
 from jaxdp.models.propagators import Operator
-from jaxdp.models.reductions import contract, fused_max
+from jaxdp.models.reductions import fused_max
 
 T = TypeVar("T")
 
@@ -36,8 +36,15 @@ def when(condition: Array, function: Callable[[T], T], operand: T) -> T:
 
     Under ``vmap``, ``lax.cond`` always runs the branch; a loop skips it if no member needs it.
     """
-    carry = condition, operand
-    return lax.while_loop(lambda c: c[0], lambda c: (False, function(c[1])), carry)[1]
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(operand)
+
+    def once(carry: tuple[Array, T]) -> tuple[bool, T]:
+        # XLA would move whatever ignores the carry out of the loop, and so always run it.
+        constants, (_, operand) = lax.optimization_barrier((traced.consts, carry))
+        results = jax.core.eval_jaxpr(traced.jaxpr, constants, *jax.tree.leaves(operand))
+        return False, jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return lax.while_loop(lambda carry: carry[0], once, (condition, operand))[1]
 
 
 def norm(vector: Array) -> Array:
@@ -72,7 +79,7 @@ def bicgstab(
     """The best correction that BiCGStab (van der Vorst, 1992) finds, and the steps it took."""
 
     def dot(a: Array, b: Array) -> Array:
-        return contract("s,s->", a, b)
+        return (a * b).sum()
 
     # Scaled to 1, so that tiny right-hand sides do not underflow in the inner products.
     size = jnp.maximum(norm(residual), np.finfo(residual.dtype).tiny)
