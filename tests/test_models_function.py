@@ -208,7 +208,7 @@ def test_a_model_keeps_the_globals_that_it_was_built_with():
     prices = np.ones(2)
 
     def step(state, action, params):
-        return state, 1.0, tax * jnp.asarray(prices)[state] * params
+        return [state], range(1, 2), tax * jnp.asarray(prices)[state] * params
 
     models = []
     for tax, prices[1] in (1, 1), (2, 1), (2, 3):  # noqa: B007

@@ -67,6 +67,10 @@ class Range(NamedTuple):
     def magnitude(self) -> Array:
         return jnp.maximum(self.high, -self.low)
 
+    def size(self, closed: Array) -> Array:
+        """Of a change in the values. In a closed process, a constant one counts for nothing."""
+        return jnp.where(closed, self.radius, self.magnitude)
+
 
 def ranges(process: Process, closed: Array, *vectors: Array) -> list[Range]:
     """Each vector's range over non-terminal states, with 0 included unless ``closed``."""

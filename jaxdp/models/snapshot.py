@@ -4,12 +4,14 @@ Compiled programs are found again by the function, but it may read variables tha
 since. Without a snapshot, a new model would silently get the old program's answer.
 """
 
+import functools
 import hashlib
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
@@ -64,8 +66,12 @@ def snapshot(function: Any, *types: Any) -> Any:
     if function is None or getattr(function, "_signature", None) == _signature(types):
         return function
     function = original(function)
-    # A new lambda, because JAX remembers its trace of a function.
-    program, returned = jax.make_jaxpr(lambda *at: function(*at), return_shape=True)(*types)
+
+    @functools.wraps(function, updated=())  # a new object, as JAX remembers its trace of each
+    def with_arrays(*arguments: Any) -> Any:
+        return jax.tree.map(jnp.asarray, function(*arguments))
+
+    program, returned = jax.make_jaxpr(with_arrays, return_shape=True)(*types)
     return function if is_traced(program.consts) else Snapshot(function, types, program, returned)
 
 

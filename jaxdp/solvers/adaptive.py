@@ -75,7 +75,7 @@ class Adaptive(Discounted, Light):
         # The residual that would prove the tolerance, with something to spare.
         enough = 0.7 * target * context.process.constants.complement
 
-        def sweep_and_improve() -> tuple[Iterate, Array]:
+        def evaluate_and_improve() -> tuple[Iterate, Array]:
             improved, sweeps = _sweep_and_improve(context, iterate, enough)
             return _plan_linear_solve(context, improved, enough), _cost(context, iterate, sweeps)
 
@@ -84,9 +84,9 @@ class Adaptive(Discounted, Light):
             return iterate._replace(current=current, rate=rate), cost
 
         if elimination.may_pay(context.process):
-            iterate, cost = lax.cond(iterate.rate < _QUICK, back_up_contenders, sweep_and_improve)
+            iterate, cost = lax.cond(iterate.rate < _QUICK, back_up_contenders, evaluate_and_improve)
         else:
-            iterate, cost = sweep_and_improve()
+            iterate, cost = evaluate_and_improve()
         return iterate, context.progress(iterate.current.proof, cost)
 
     def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
@@ -95,7 +95,7 @@ class Adaptive(Discounted, Light):
 
 def _sweep_and_improve(context: Context, iterate: Iterate, enough: Array) -> tuple[Iterate, Array]:
     """Rules 2 and 4. Also returns the number of sweeps."""
-    process, current = context.process, iterate.current
+    process, closed, current = context.process, context.outline.closed, iterate.current
     before = jnp.maximum(current.residual(context), np.finfo(process.dtype).tiny)
     depth = jnp.where(iterate.settled, _DEEP, _SHALLOW)
     depth = jnp.where(enough / before > depth / 30, enough / before, depth)  # within reach
@@ -105,7 +105,7 @@ def _sweep_and_improve(context: Context, iterate: Iterate, enough: Array) -> tup
     equation = current.equation(context)
     rhs = (equation.rhs / before).astype(np.float32)  # near 1, whatever the values' scale
     x, previous = sweep_in_pairs(equation.operator(np.float32), rhs, pairs)
-    shrunk = context.size(*ranges(process, context.outline.closed, x - previous))
+    shrunk = ranges(process, closed, x - previous)[0].size(closed)
     slowest = process.constants.discount.astype(np.float32).clip(0.01, 1 - 1e-6)
     rate = jnp.exp(jnp.log(shrunk) / (2 * pairs)).clip(0.01, slowest)
     rate = jnp.where(iterate.solved, iterate.rate, rate)

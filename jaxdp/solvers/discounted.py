@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
-from jaxdp.bellman.bounds import Bracket, Outline, Range, centred, outline, ranges
+from jaxdp.bellman.bounds import Bracket, Outline, centred, outline, ranges
 from jaxdp.models.arrays import Array
 from jaxdp.models.process import Process
 from jaxdp.solvers.loop import Algorithm, Arguments, Progress
@@ -25,10 +23,6 @@ class Context(NamedTuple):
             return values
         closed = self.outline.closed
         return centred(self.process, closed, values, *ranges(self.process, closed, values))
-
-    def size(self, change: Range) -> Array:
-        """Of a change in the values. In a closed process, a constant one is worth nothing."""
-        return jnp.where(self.outline.closed, change.radius, change.magnitude)
 
     def progress(self, proof: Bracket, sweeps: Array | float = 1.0) -> Progress:
         # In exact arithmetic the residual falls within this many steps of any method here.

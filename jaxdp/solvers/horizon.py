@@ -19,7 +19,7 @@ from jaxdp.models.base import MDP
 from jaxdp.models.process import Block, Process, masked_rewards
 from jaxdp.models.reductions import as_one_kernel, fused_argmax, gather
 from jaxdp.solvers.linear import norm
-from jaxdp.solvers.loop import Arguments, default_tolerance
+from jaxdp.solvers.loop import Arguments, tolerance_for
 from jaxdp.solvers.solution import Solution, Status
 
 
@@ -93,7 +93,7 @@ def _earlier(process: Process, shape: Outline, rewards: Array | None, later: Sta
         policy,
         later.tables and jax.tree.map(store, later.tables, (values, policy)),
         jnp.where(shape.closed, change.middle, 0),
-        jnp.where(shape.closed, change.radius, change.magnitude),
+        change.size(shape.closed),
         rounding,
         error,
         jnp.maximum(later.worst_error, error),
@@ -138,10 +138,7 @@ class BackwardInduction:
         unit = unit_roundoff(mdp.dtype)
         bound = error * (1 + 16 * unit) + 2 * unit * scale
         size = jnp.maximum(scale, process.constants.cancellation)
-        tolerance = arguments["tol"]
-        tolerance = jnp.where(
-            jnp.isnan(tolerance), default_tolerance(size, bound, mdp.dtype), tolerance
-        )
+        tolerance = tolerance_for(arguments, size, bound, mdp.dtype)
         valid = scale <= np.finfo(mdp.dtype).max
         status = jnp.where(bound <= tolerance, np.int32(Status.CONVERGED), np.int32(Status.STALLED))
         status = jnp.where(valid, status, np.int32(Status.INVALID))

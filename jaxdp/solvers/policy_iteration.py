@@ -48,7 +48,7 @@ class Improvement(NamedTuple):
 
     def residual(self, context: Context) -> Array:
         """The size of the `Correction`'s right-hand side."""
-        return context.size(self.proof.change)
+        return self.proof.change.size(context.outline.closed)
 
     def equation(self, context: Context) -> Correction:
         """For the values of this policy."""
