@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxdp.models.arrays import Array
@@ -100,6 +101,7 @@ def extremes(*arrays: Array) -> tuple[Array, ...]:
     return lax.reduce(arrays, start, lambda a, b: tuple(map(lax.max, a, b)), (0,))
 
 
+@jax.custom_jvp
 def sparse_product(weights: Array, indices: Array, vector: Array) -> Array:
     """The sum of ``weights * vector[indices]`` over the last axis."""
     if weights.shape[-1] > SHORT_AXIS:
@@ -107,6 +109,15 @@ def sparse_product(weights: Array, indices: Array, vector: Array) -> Array:
     # Slicing the operands, and not the product, keeps XLA from writing the product out.
     terms = (weights[..., k] * gather(vector, indices[..., k]) for k in range(weights.shape[-1]))
     return functools.reduce(jnp.add, terms)
+
+
+@functools.partial(sparse_product.defjvp, symbolic_zeros=True)
+def _not_unrolled(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """So that the transpose is one scatter, which reads the weights once."""
+    weights, indices, vector = primals
+    factors = (tangents[0], vector), (weights, tangents[2])
+    moving = (pair for pair in factors if not any(isinstance(x, SymbolicZero) for x in pair))
+    return sparse_product(*primals), sum((w * gather(v, indices)).sum(-1) for w, v in moving)
 
 
 def contract(subscripts: str, *operands: Array) -> Array:

@@ -84,7 +84,9 @@ class Adaptive(Discounted, Light):
             return iterate._replace(current=current, rate=rate), cost
 
         if elimination.may_pay(context.process):
-            iterate, cost = lax.cond(iterate.rate < _QUICK, back_up_contenders, evaluate_and_improve)
+            iterate, cost = lax.cond(
+                iterate.rate < _QUICK, back_up_contenders, evaluate_and_improve
+            )
         else:
             iterate, cost = evaluate_and_improve()
         return iterate, context.progress(iterate.current.proof, cost)
