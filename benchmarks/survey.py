@@ -114,7 +114,7 @@ CASES: dict[str, tuple[Callable[[int], Case], int, int, list[Setting]]] = {
 
 
 def ways_to_call(case: Case, mdp: Any) -> dict[str, Callable[[], Any]]:
-    """Calls that start from JAX arrays and return the values. All include building the model."""
+    """Calls that return the values. All but "mapped" build the model, from JAX arrays."""
 
     def build_and_solve(arrays: dict) -> Any:
         return jaxdp.solve(replace(case, **arrays).model(), tol=case.tol).values
@@ -129,6 +129,8 @@ def ways_to_call(case: Case, mdp: Any) -> dict[str, Callable[[], Any]]:
     if case.batched:
         axes = {name: 0 if name in case.batched else None for name in arrays}
         ways["vmap"] = partial(jax.jit(jax.vmap(build_and_solve, (axes,))), arrays)
+        mapped = jax.vmap(lambda mdp: jaxdp.solve(mdp, tol=case.tol).values, (mdp.vmap_axes(),))
+        ways["mapped"] = partial(mapped, mdp)
     return ways
 
 
@@ -194,13 +196,15 @@ def tables(rows: list[dict]) -> dict[str, str]:
         return f"{ratio(row['solve'] / times[best])} {best}"
 
     header = ["case", "from NumPy arrays", "fastest peer", "its time", "ratio", "from JAX arrays"]
-    header += ["in `jit`", "under `vmap`", "first call", "solve alone", "÷ best named method"]
+    header += ["in `jit`", "in `jit(vmap)`", "first call", "solve alone", "under `vmap`"]
+    header += ["÷ best named method"]
+    ways = "jax", "jit", "vmap", "first_call", "solve", "mapped"
     cells = (
         [
             row["name"],
             duration(row["from_arrays"]),
             *against_peer(row, "from_arrays"),
-            *(duration(row.get(way)) for way in ("jax", "jit", "vmap", "first_call", "solve")),
+            *(duration(row.get(way)) for way in ways),
             against_named(row),
         ]
         for row in sorted(rows, key=lead)

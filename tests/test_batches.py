@@ -1,6 +1,8 @@
 """Batches, precision and JAX's transformations."""
 
 import contextlib
+import gc
+import weakref
 
 import jax
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 
 import jaxdp
 from jaxdp import DenseMDP, Status
+from jaxdp.models import dense
 from tests import reference
 
 P, R = reference.random_tables(0, (6,), 8, 3)
@@ -135,3 +138,15 @@ def test_failures_name_the_member_and_the_states():
     assert "1 of 2 members (1)" in message
     assert "In member 1, state 1 can gain for ever" in message
     assert "state 2 can only lose for ever" in message
+
+
+def test_a_table_is_packed_once_and_forgotten_with_its_model(monkeypatch):
+    packings, pack = [], dense.pack
+    monkeypatch.setattr(dense, "pack", lambda *table: packings.append(1) or pack(*table))
+    batch = DenseMDP(*reference.random_tables(0, (3,), 12, 2), 0.9)
+    packed = weakref.ref(batch.to_sparse().successors)
+    jax.tree.map(lambda leaf: leaf, batch).replace(discount=0.5).to_sparse()
+    assert len(packings) == 1
+    del batch
+    gc.collect()
+    assert packed() is None

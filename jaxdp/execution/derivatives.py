@@ -72,18 +72,16 @@ def with_derivative(
 
 
 def _restorer(mdp: MDP, batch: Batch, places: list[int]) -> Callable[..., tuple[MDP, Arguments]]:
-    """What puts leaves back at ``places``, keeping all that the model has derived from the rest."""
-    names = [name for name in mdp._ARRAYS if is_traced(vars(mdp)[name])]
-    rest = _substituted(batch, places, [None] * len(places))
-    template = mdp._with(**dict.fromkeys(names)) if names else mdp
+    """What puts leaves back at ``places``. It holds no traced value itself."""
+    rest, labels = _substituted(batch, places, [None] * len(places)), mdp.labels
+    traced_discount = is_traced(mdp._complement)
 
     def restore(leaves: Sequence[Array]) -> tuple[MDP, Arguments]:
         model, arguments = _substituted(rest, places, leaves).operands
-        fields = {name: vars(model)[name] for name in names}
         # Under an eager `grad` a traced discount is known again, and may spare compiling γ = 1.
-        if "_complement" in fields and not is_traced(model._complement):
-            fields["maybe_undiscounted"] = bool((np.asarray(model._complement) == 0).any())
-        return template._with(**fields) if fields else template, arguments
+        if traced_discount and not is_traced(model._complement):
+            model = model._with(maybe_undiscounted=bool((np.asarray(model._complement) == 0).any()))
+        return model._with(labels=labels), arguments
 
     return restore
 

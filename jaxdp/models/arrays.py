@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ R = TypeVar("R")
 # XLA's CPU client adopts a buffer without copying it only at this alignment.
 _ALIGNMENT = 64
 _CHUNK_ENTRIES = 1 << 18
+_remembered: dict[tuple, Any] = {}
 
 with jax.core.eval_context():
     _NOT_TRACING = get_opaque_trace_state()
@@ -132,6 +134,21 @@ def for_user(array: Array) -> Array:
     if truncated and not is_traced(array) and getattr(array, "is_fully_addressable", True):
         return np.asarray(array)
     return array
+
+
+def remembered(derive: Callable[..., T], *sources: Any) -> T:
+    """``derive(*sources)``, kept for as long as these immutable arrays all live.
+
+    Models that share a table then share the work, however they came by it.
+    """
+    if not all(isinstance(source, jax.Array) for source in sources):
+        return derive(*sources)
+    key = derive, *map(id, sources)
+    if key not in _remembered:
+        _remembered[key] = derive(*sources)
+        for source in sources:
+            weakref.finalize(source, _remembered.pop, key, None)
+    return _remembered[key]
 
 
 def chunks(count: int, entries_each: int = 1) -> list[slice]:

@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxdp.models.arrays import Array, adopt, as_array, for_user, is_traced, on_host, precision_of
+from jaxdp.models.arrays import (
+    Array,
+    adopt,
+    as_array,
+    for_user,
+    is_traced,
+    on_host,
+    precision_of,
+    remembered,
+)
 from jaxdp.models.base import MDP
 from jaxdp.models.normalise import normalise
 from jaxdp.models.packing import pack, take_columns
@@ -93,22 +102,21 @@ class DenseMDP(TableMDP):
 
         if is_traced(self._probabilities, self._terms):
             raise ValueError("to_sparse needs concrete transitions, to count their non-zeros")
-        if "packed" not in self._derived:
-            transitions = np.asarray(self._probabilities)
-            width = max(1, int(np.asarray(self._terms).max()))
-            size = math.prod(transitions.shape[:-1]) * width * (4 + self.dtype.itemsize)
-            check_fits("the sparse form", size)
-            self._derived["packed"] = tuple(map(adopt, pack(transitions, width)))
-        successors, probabilities = self._derived["packed"]
+        successors, probabilities = remembered(_packed, self._probabilities, self._terms)
         rewards = self._rewards
         if self.reward_per == "transition":
             with precision_of(self.dtype):
                 rewards = take_columns(on_host(rewards), on_host(successors))
-        sparse = SparseMDP._converted(
+        return SparseMDP._converted(
             self, _successors=successors, _probabilities=probabilities, _rewards=rewards
         )
-        sparse._set(_derived=self._derived)
-        return sparse
+
+
+def _packed(transitions: Array, terms: Array) -> list[Array]:
+    width = max(1, int(np.asarray(terms).max()))
+    size = math.prod(transitions.shape[:-1]) * width * (4 + transitions.dtype.itemsize)
+    check_fits("the sparse form", size)
+    return list(map(adopt, pack(np.asarray(transitions), width)))
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:

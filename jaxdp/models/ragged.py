@@ -14,12 +14,14 @@ import numpy as np
 
 from jaxdp.models.arrays import (
     Array,
+    adopt,
     as_array,
     empty,
     float_dtype,
     in_parallel,
     is_traced,
     private_copy,
+    remembered,
 )
 from jaxdp.models.normalise import Normalised, clamp_successors, is_state, row_sums
 from jaxdp.models.packing import places_in_rows
@@ -186,19 +188,19 @@ def normalise(
 
 def in_groups(overflow: Overflow) -> Overflow:
     """One model's entries, with each row's padded by zeros to a multiple of the group."""
-    numbers = np.arange(overflow.num_segments + 1, dtype=np.int32)
-    lengths = np.diff(np.searchsorted(np.asarray(overflow.segments), numbers))
+    entries = overflow.segments, overflow.successors, overflow.probabilities
+    return dataclasses.replace(overflow, **remembered(_grouped, *entries), group=_GROUP)
+
+
+def _grouped(segments: Array, successors: Array, probabilities: Array) -> dict[str, Array]:
+    segments = np.asarray(segments)
+    numbers = np.arange(segments[-1] + 2, dtype=np.int32)
+    lengths = np.diff(np.searchsorted(segments, numbers))
     padding = -lengths % _GROUP
     spread = functools.partial(_spread, filled=_runs(lengths, padding))
-    successors, probabilities = in_parallel(spread, (overflow.successors, overflow.probabilities))
-    segments = np.repeat(numbers[:-1], lengths + padding)
-    return dataclasses.replace(
-        overflow,
-        segments=segments,
-        successors=successors,
-        probabilities=probabilities,
-        group=_GROUP,
-    )
+    successors, probabilities = map(adopt, in_parallel(spread, (successors, probabilities)))
+    segments = adopt(np.repeat(numbers[:-1], lengths + padding))
+    return {"segments": segments, "successors": successors, "probabilities": probabilities}
 
 
 def as_entries(overflow: Overflow) -> np.ndarray:

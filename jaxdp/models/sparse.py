@@ -10,7 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.models import ragged
-from jaxdp.models.arrays import Array, adopt, as_array, for_user, namespace, on_host, precision_of
+from jaxdp.models.arrays import (
+    Array,
+    adopt,
+    as_array,
+    for_user,
+    namespace,
+    on_host,
+    precision_of,
+    remembered,
+)
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.normalise import clamp_successors, normalise, unless_zero
 from jaxdp.models.packing import take_columns, unpack
@@ -156,13 +165,8 @@ class SparseMDP(TableMDP):
         if (extra := self._overflow) is not None:
             if extra.group > 1 or extra.segments.ndim > 1:
                 return self
-            if "grouped" not in self._derived:
-                self._derived["grouped"] = jax.tree.map(adopt, ragged.in_groups(extra))
-            return self._with(_overflow=self._derived["grouped"])
-        if "offsets" not in self._derived:
-            tables = np.asarray(self._successors), np.asarray(self._probabilities)
-            self._derived["offsets"] = find_offsets(*tables)
-        offsets = self._derived["offsets"]
+            return self._with(_overflow=ragged.in_groups(extra))
+        offsets = remembered(find_offsets, self._successors, self._probabilities)
         return self if offsets == self._offsets else self._with(_offsets=offsets)
 
     def _row_kinds(self, view: Callable[[Array], Array]) -> Array | None:

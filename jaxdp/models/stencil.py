@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from jaxdp.models.arrays import chunks, in_parallel
+from jaxdp.models.arrays import Array, chunks, in_parallel
 
 # Below this many states, or above this many offsets, shifting no longer beats gathering.
 _FEWEST_STATES = 32
 _MOST_OFFSETS = 9
 
 
-def find_offsets(successors: np.ndarray, probabilities: np.ndarray) -> tuple[int, ...] | None:
+def find_offsets(successors: Array, probabilities: Array) -> tuple[int, ...] | None:
     """The values of successor - state over all possible transitions, if they are few."""
+    successors, probabilities = np.asarray(successors), np.asarray(probabilities)
     size, num_actions, width = successors.shape[-3:]
     if size < _FEWEST_STATES:
         return None

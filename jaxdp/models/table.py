@@ -1,7 +1,6 @@
 """What the two stored forms share: everything but the layout of their transitions."""
 
 import abc
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self
@@ -92,17 +91,6 @@ class TableMDP(MDP):
     @abc.abstractmethod
     def _find_fastest_form(self) -> MDP:
         """`fastest_form`, for a model whose arrays are on the host."""
-
-    @functools.cached_property
-    def _derived(self) -> dict[str, Any]:
-        """What was computed from the transitions, shared by all the models that share them."""
-        return {}
-
-    def _with(self, **fields: Any) -> Self:
-        model = super()._with(**fields)
-        if not fields.keys() & {"_probabilities", "_successors"}:
-            model._set(_derived=self._derived)
-        return model
 
     def fastest_form(self) -> MDP:
         if "_fastest" not in self.__dict__:
@@ -196,7 +184,6 @@ class TableMDP(MDP):
             explain: RowError = discarded_row
             if any(name in given for name in self._DYNAMICS):
                 explain = self._set_dynamics(given, dtype)
-                self._set(_derived={})
             if old and reread:
                 explain = self._remember_discarded(on_host(old._kinds), explain)
 
