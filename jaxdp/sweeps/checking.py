@@ -12,6 +12,7 @@ from jaxdp.execution import map_members
 from jaxdp.models.arrays import Array
 from jaxdp.models.base import MDP
 from jaxdp.models.function import FunctionMDP
+from jaxdp.models.snapshot import original
 from jaxdp.sweeps.chunks import Piece
 
 
@@ -31,6 +32,8 @@ def validated(mdp: MDP, discount: np.ndarray, members: np.ndarray) -> Piece:
 def _rebuilt(mdp: MDP, discount: np.ndarray) -> MDP:
     # Replacing also refuses the invalid rows that tracing zeroed, which could pass as episodic.
     arguments = mdp.replace(discount=discount).arguments()
+    # Tracing folds constants, so a snapshot taken then would not equal a plain model's.
+    arguments = {name: original(argument) for name, argument in arguments.items()}
     return type(mdp)(**arguments).with_labels(mdp.labels)
 
 
