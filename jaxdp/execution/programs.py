@@ -53,7 +53,8 @@ def together(
     return jax.vmap(member, (axes, 0), axis_size=size)(batch.leaves, rows)
 
 
-@_jit
+# Every core has a group of its own already, so sharing an operation among threads only costs.
+@_jit(compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"})
 def in_turn(
     function: Callable,
     batch: Batch,

@@ -104,7 +104,7 @@ def extremes(*arrays: Array) -> tuple[Array, ...]:
 @jax.custom_jvp
 def sparse_product(weights: Array, indices: Array, vector: Array) -> Array:
     """The sum of ``weights * vector[indices]`` over the last axis."""
-    if weights.shape[-1] > SHORT_AXIS:
+    if weights.shape[-1] > 2 * SHORT_AXIS:
         return fused_sum(weights * gather(vector, indices))
     # Slicing the operands, and not the product, keeps XLA from writing the product out.
     terms = (weights[..., k] * gather(vector, indices[..., k]) for k in range(weights.shape[-1]))
