@@ -63,7 +63,7 @@ def agree(vectorised: MDP, plain: MDP) -> bool:
         if b.dtype.kind != "f":
             return False
         # The typical size forgives cancellation; the largest would hide all beside a penalty.
-        typical = np.median(np.append(abs(b[np.isfinite(b) & (b != 0)]), 0))
+        typical = np.median(np.concatenate([abs(b[np.isfinite(b) & (b != 0)]), [0.0]]))
         return np.allclose(a, b, rtol=unit, atol=unit * typical, equal_nan=True)
 
     return operator.eq(structure, plain_structure) and all(map(close, ours, theirs))
