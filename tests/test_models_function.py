@@ -216,3 +216,11 @@ def test_a_model_keeps_the_globals_that_it_was_built_with():
     models.append(models[0].replace(params=4.0))
     values = [jaxdp.value_iteration(model).values for model in models]
     np.testing.assert_allclose(values, [[2, 2], [4, 4], [4, 12], [8, 8]], atol=1e-6)
+
+
+def test_a_float32_model_keeps_its_globals_under_jit():
+    price = 1
+    mdp = FunctionMDP(lambda s, a, p: (s, 1.0, price * p), 1, 1, 0.5, np.float32(1))
+    price = 2
+    values = jax.jit(lambda mdp: jaxdp.value_iteration(mdp).values)(mdp)
+    np.testing.assert_allclose(values, [2], rtol=1e-4)

@@ -23,6 +23,7 @@ class Snapshot:
 
     def __init__(self, function: Callable, types: tuple, program: Any, returned: Any) -> None:
         self.function, self._types, self._signature = function, types, _signature(types)
+        self._x64 = jax.enable_x64.value
         self._jaxpr, self._structure = program.jaxpr, jax.tree.structure(returned)
         self._constants = [x if isinstance(x, jax.Array) else np.array(x) for x in program.consts]
         digest = hashlib.sha256(re.sub(r" at 0x\w+", "", str(program.jaxpr)).encode())
@@ -32,10 +33,18 @@ class Snapshot:
         self._digest = digest.digest()
 
     def __call__(self, *arguments: Any) -> Any:
-        if _signature(arguments) != self._signature:  # as when a solver widens the parameters
+        # A solver may widen the types, which only the function itself can follow.
+        if _signature(arguments) != self._signature and self.unchanged():
             return self.function(*arguments)
-        results = jax.core.eval_jaxpr(self._jaxpr, self._constants, *jax.tree.leaves(arguments))
+        given = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), arguments, self._types)
+        with jax.enable_x64(self._x64):
+            results = jax.core.eval_jaxpr(self._jaxpr, self._constants, *jax.tree.leaves(given))
         return jax.tree.unflatten(self._structure, results)
+
+    def unchanged(self) -> bool:
+        """Whether the function still computes what it did."""
+        with jax.enable_x64(self._x64):
+            return self == snapshot(self.function, *self._types)
 
     def __eq__(self, other: object) -> bool:
         same = isinstance(other, Snapshot) and self._digest == other._digest
@@ -56,9 +65,8 @@ def original(function: Any) -> Any:
 
 
 def original_if_unchanged(function: Any) -> Any:
-    if isinstance(function, Snapshot) and function == snapshot(function.function, *function._types):
-        return function.function
-    return function
+    unchanged = isinstance(function, Snapshot) and function.unchanged()
+    return function.function if unchanged else function
 
 
 def snapshot(function: Any, *types: Any) -> Any:
