@@ -1,7 +1,19 @@
-"""Names for a model's states and actions."""
+"""Names for a model's states and actions, and the positions of arguments that go by name."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable
+import numbers
+import sys
+import unicodedata
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxdp.models.arrays import is_traced
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -26,3 +38,200 @@ class Labels:
 
     def __repr__(self) -> str:
         return f"Labels({len(self.states)} states, {len(self.actions)} actions)"
+
+
+def normal_form(label: Hashable) -> Hashable:
+    """The label with its text in one Unicode form, so that both ways to write é are equal."""
+    if isinstance(label, tuple):
+        return tuple(map(normal_form, label))
+    return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
+
+
+def positions(labels: Iterable[Any], among: Sequence[Hashable]) -> np.ndarray:
+    """Each label's position, or -1 if it is not there."""
+    labels = [label if isinstance(label, Hashable) else object() for label in labels]
+    number = {label: position for position, label in enumerate(among)}
+    found = np.array([number.get(label, -1) for label in labels], np.int64)
+    if len(absent := np.flatnonzero(found < 0)):
+        number = {normal_form(label): position for label, position in number.items()}
+        found[absent] = [number.get(normal_form(labels[at]), -1) for at in absent]
+    return found
+
+
+def policy_positions(
+    labels: Labels | None, num_states: int, num_actions: int, policy: Any, terminal: Any
+) -> Any:
+    """A Series or dictionary by state label as an array; any other policy as it is.
+
+    Action labels give integers ``[S]``. If any state has ``{action: probability}``, the result is
+    floats ``[S, A]``. A state in the mask ``terminal[..., S]``, which may be None, needs no entry
+    and may have any.
+    """
+    if not _is_by_label(policy):
+        return policy
+    states = _states(labels, num_states)
+    actions = labels.actions if labels else range(num_actions)
+    places, choices = _entries("policy", policy, states)
+    over = _terminal_in_every_member(terminal, num_states)
+    _require_all("policy", states, places, over)
+    entries = [
+        (place, action, chance)
+        for place, choice in zip(places.tolist(), choices, strict=True)
+        for action, chance in (choice.items() if isinstance(choice, Mapping) else [(choice, 1)])
+    ]
+    rows = np.array([place for place, _, _ in entries], np.int64)
+    columns = positions((action for _, action, _ in entries), actions)
+    for at in np.flatnonzero((columns < 0) & ~over[rows])[:1]:
+        raise ValueError(
+            f"policy gives state {states[rows[at]]!r} the action {entries[at][1]!r}, but the "
+            f"actions are {_some(actions)}"
+        )
+    if not any(isinstance(choice, Mapping) for choice in choices):
+        chosen = np.zeros(num_states, np.int32)
+        chosen[rows] = np.maximum(columns, 0)
+        return chosen
+    live = ~over[rows]
+    chances = [chance for place, _, chance in entries if not over[place]]
+    table = np.zeros((num_states, num_actions))
+    table[over, 0] = 1
+    np.add.at(table, (rows[live], columns[live]), _numbers("policy", chances, rows[live], states))
+    return table
+
+
+def values_positions(
+    labels: Labels | None, num_states: int, values: Any, terminal: Any = None
+) -> Any:
+    """A Series or dictionary of numbers by state label as an array ``[S]``; anything else as it is.
+
+    A state in the mask ``terminal[..., S]`` that has no entry gets 0.
+    """
+    if not _is_by_label(values):
+        return values
+    states = _states(labels, num_states)
+    places, cells = _entries("values", values, states)
+    _require_all("values", states, places, _terminal_in_every_member(terminal, num_states))
+    given = _numbers("values", cells, places, states)
+    ordered = np.zeros(num_states, given.dtype)
+    ordered[places] = given
+    return ordered
+
+
+def start_positions(labels: Labels | None, num_states: int, start: Any) -> Any:
+    """A start that goes by label as a position, an array of them, or a distribution ``[S]``.
+
+    A Series or dictionary is a distribution, in which a state without an entry has probability 0.
+    Arrays and lists of numbers are positions already. A bare number may be either a label or a
+    position, and is refused if these are different states.
+    """
+    states = _states(labels, num_states)
+    if _is_by_label(start):
+        places, cells = _entries("start", start, states)
+        distribution = np.zeros(num_states)
+        distribution[places] = _numbers("start", cells, places, states)
+        return distribution
+    if labels and isinstance(start, numbers.Real):
+        return _number_position(states, start)
+    if _is_label(start, states):
+        return int(_known("start", [start], states)[0])
+    if isinstance(start, list | tuple) and len(start) and _is_label(start[0], states):
+        return _known("start", list(start), states)
+    return start
+
+
+def label_index(names: Iterable[Hashable], name: str) -> "pd.Index":
+    """The pandas index of some labels. Tuples of one length give a MultiIndex.
+
+    Its levels are called ``name_0``, ``name_1``, ..., or after the fields of a named tuple.
+    """
+    import pandas as pd
+
+    if isinstance(names, range):
+        return pd.RangeIndex.from_range(names, name=name)
+    labels: list[Any] = list(names)
+    # pandas would pad shorter tuples with NaN, and turn None into it.
+    lengths = {len(x) if isinstance(x, tuple) and None not in x else 0 for x in labels}
+    if len(lengths) != 1 or 0 in lengths:
+        return pd.Index(labels, name=name, tupleize_cols=False)
+    levels = getattr(labels[0], "_fields", [f"{name}_{level}" for level in range(lengths.pop())])
+    return pd.MultiIndex.from_tuples(labels, names=levels)
+
+
+def _states(labels: Labels | None, num_states: int) -> Sequence[Hashable]:
+    return labels.states if labels else range(num_states)
+
+
+def _is_by_label(argument: object) -> bool:
+    pandas = sys.modules.get("pandas")  # if nobody imported it, this is no Series
+    return isinstance(argument, Mapping) or bool(pandas and isinstance(argument, pandas.Series))
+
+
+def _is_label(start: object, states: Sequence[Hashable]) -> bool:
+    """Whether this cannot be read by position. A tuple is an array unless some state is one."""
+    if isinstance(start, tuple):
+        return any(isinstance(state, tuple) for state in states)
+    if isinstance(start, str | bytes):
+        return True
+    numeric = isinstance(start, numbers.Real | list | range) or hasattr(start, "shape")
+    return not numeric and start is not None
+
+
+def _number_position(states: Sequence[Hashable], number: Any) -> Any:
+    place = int(positions([number], states)[0])
+    if place < 0:
+        return number
+    if place != number and 0 <= number < len(states) and number == int(number):
+        raise ValueError(
+            f"start={number} could be the state labelled {number}, or the state at position "
+            f"{int(number)}, which is labelled {states[int(number)]!r}; pass {{{number}: 1.0}} for "
+            f"the first, or np.array({int(number)}) for the second"
+        )
+    return place
+
+
+def _known(name: str, given: list, states: Sequence[Hashable], advice: str = "") -> np.ndarray:
+    places = positions(given, states)
+    for at in np.flatnonzero(places < 0)[:1]:
+        raise ValueError(
+            f"{name} names the state {given[at]!r}, but the states are {_some(states)}{advice}"
+        )
+    return places
+
+
+def _entries(name: str, table: Any, states: Sequence[Hashable]) -> tuple[np.ndarray, Any]:
+    """The position of each entry's state, and what the entry holds."""
+    if isinstance(table, Mapping):
+        places, cells = _known(name, list(table), states), list(table.values())
+    else:
+        advice = "; a Series is read by its index, so pass .to_numpy() to go by position"
+        places, cells = _known(name, table.index.tolist(), states, advice), table
+    for twice in np.flatnonzero(np.bincount(places) > 1)[:1]:
+        raise ValueError(f"{name} has more than one entry for the state {states[twice]!r}")
+    return places, cells
+
+
+def _terminal_in_every_member(terminal: ArrayLike | None, num_states: int) -> np.ndarray:
+    if terminal is None or is_traced(terminal):
+        return np.zeros(num_states, bool)
+    return np.asarray(terminal, bool).reshape(-1, num_states).all(0)
+
+
+def _require_all(
+    name: str, states: Sequence[Hashable], places: np.ndarray, excused: np.ndarray
+) -> None:
+    missing = ~excused
+    missing[places] = False
+    for state in np.flatnonzero(missing)[:1]:
+        raise ValueError(f"{name} has no entry for the state {states[state]!r}")
+
+
+def _numbers(name: str, cells: Any, places: np.ndarray, states: Sequence[Hashable]) -> np.ndarray:
+    if hasattr(cells, "dtype") and np.asarray(cells).dtype.kind in "biuf":
+        return np.asarray(cells)
+    for place, cell in zip(places, cells, strict=True):
+        if np.ndim(cell) or np.asarray(cell).dtype.kind not in "biuf":
+            raise ValueError(f"{name} has {cell!r} for the state {states[place]!r}, not a number")
+    return np.array(list(cells))
+
+
+def _some(labels: Sequence[Hashable]) -> str:
+    return ", ".join(map(repr, labels[:6])) + (", ..." if len(labels) > 6 else "")
