@@ -28,6 +28,7 @@ result = jaxdp.sweep(
     discount=np.linspace(0.9, 0.99, DISCOUNTS),
     slip=np.linspace(0, 0.6, SLIPS),
     seed=range(SEEDS),
+    batched=("discount", "slip"),  # grid_world takes arrays of these, and makes a batch
     summary=summary,
     checkpoint="maze_sweep.npz" if FULL else None,
 )

@@ -1,113 +1,64 @@
-"""Calling ``build`` for every member of a grid: a box of members at a time, where that is safe."""
+"""Calling ``build`` for every member of a grid that is not finished."""
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from jaxdp.models.base import MDP
-from jaxdp.sweeps.checking import agree, validated
-from jaxdp.sweeps.chunks import Piece, chunk_members, even_share
+from jaxdp.models import MDP
+from jaxdp.sweeps.chunks import Piece, chunk_members
+from jaxdp.sweeps.collecting import Collection
 from jaxdp.sweeps.grid import Grid
-from jaxdp.sweeps.vectorising import Vectoriser
-
-# Below these sizes, a sweep does not repay compiling, and a box does not repay its checks.
-_LEAST_SWEEP = 128
-_LEAST_BOX = 16
-
-# Hears of every plain call of `build`: the member's number, and its model or exception.
-Listener = Callable[[int, MDP | Exception], None]
 
 
-class Builder:
-    """Builds the members that are not ``finished``, a mask that others update meanwhile."""
+def pieces(build: Callable[..., MDP], grid: Grid, collection: Collection) -> Iterator[Piece | None]:
+    """None stands for a call that failed, so that the caller can watch the time."""
 
-    def __init__(
-        self, build: Callable[..., MDP], grid: Grid, finished: np.ndarray, built: Listener
-    ) -> None:
-        self._build, self._grid, self._finished = build, grid, finished
-        # One member often serves as an example, then as a probe or a piece.
-        self._plain = functools.lru_cache(maxsize=4)(functools.partial(_plain, build, grid, built))
-        self._trusts_tracing = True
-
-    def pieces(self) -> Iterator[Piece | None]:
-        """None stands for a member that cannot be built, so that the caller can watch the time."""
-        grid = self._grid
-        numbers = np.arange(grid.size).reshape(grid.shape)
-        if not (first := (yield from self._first_model(numbers))):
-            return
-        if grid.size >= _LEAST_SWEEP and chunk_members(first.mdp) >= _LEAST_BOX:
-            vectoriser = Vectoriser(self._build, grid, int(first.members), first.mdp)
-            if math.prod(grid.shape[axis] for axis in vectoriser.axes) >= _LEAST_BOX:
-                rank = len(vectoriser.axes)
-                numbers = np.moveaxis(numbers, vectoriser.axes, range(-rank, 0))
-                for others in np.ndindex(numbers.shape[:-rank]):
-                    yield from self._in_boxes(vectoriser, numbers[others])
-                return
-        yield from self._one_by_one(numbers)
-
-    def _one_by_one(self, numbers: np.ndarray) -> Iterator[Piece | None]:
-        for number in map(int, numbers.flat):
-            if not self._finished[number]:
-                mdp = self._plain(number)
-                yield None if mdp is None else Piece(mdp, np.array(number))
-
-    def _first_model(self, numbers: np.ndarray) -> Generator[None, None, Piece | None]:
-        for piece in self._one_by_one(numbers):
-            if piece:
-                return piece
-            yield None
-        return None
-
-    def _in_boxes(self, vectoriser: Vectoriser, numbers: np.ndarray) -> Iterator[Piece | None]:
-        """The members that differ only along the vectorised axes."""
-        if not (first := (yield from self._first_model(numbers))):
-            return
-        for box in _boxes(numbers, chunk_members(first.mdp)):
-            if self._finished[box].all():
-                continue
-            worthwhile = self._trusts_tracing and box.size >= _LEAST_BOX
-            if worthwhile and (piece := self._vectorised(vectoriser, box, first.mdp)):
-                yield piece
-                box = box[~np.isin(box, piece.members)]
-            yield from self._one_by_one(np.unique(box))
-
-    def _vectorised(self, vectoriser: Vectoriser, box: np.ndarray, example: MDP) -> Piece | None:
-        """The sound members of a box, if plain calls confirm them.
-
-        A traced ``build`` skips its own checks, draws its random numbers once and may round
-        differently. Plain calls at the ends of each axis and in the middle expose that.
-        """
+    def built(members: np.ndarray) -> Piece | None:
         try:
-            piece = validated(*vectoriser.build(box, example.dtype), box)
-        except Exception:  # plain calls find the members at fault, and the right words
+            mdp = _checked(build(**grid.arguments(members)), bool(grid.batched))
+        except Exception as error:
+            if members.size == 1:
+                collection.add_error(members.item(), error)
             return None
-        for place in vectoriser.probes(piece.members):
-            if (plain := self._plain(int(piece.members[place]))) is None:
-                return None
-            if not agree(piece.mdp[place], plain):
-                self._trusts_tracing = False
-                return None
-        return piece
+        if mdp.batch_shape != members.shape:
+            raise ValueError(
+                f"build got {', '.join(grid.batched)} as arrays that broadcast to {members.shape}, "
+                f"but returned the batch shape {mdp.batch_shape}; make each of them a batch axis "
+                "of the model, or leave it out of batched"
+            )
+        return Piece(mdp, members)
+
+    def one_by_one(members: np.ndarray) -> Iterator[Piece | None]:
+        for member in members[~collection.finished[members]].reshape(-1, *[1] * len(grid.batched)):
+            yield built(np.asarray(member))
+
+    if not grid.batched:
+        yield from one_by_one(np.arange(grid.size))
+        return
+    for members in grid.slabs():
+        # One member tells how many fit in a chunk.
+        for example in one_by_one(members):
+            if example:
+                break
+            yield None
+        else:
+            continue
+        for box in _boxes(members, chunk_members(example.mdp)):
+            if collection.finished[box].all():
+                continue
+            if piece := built(box):
+                yield piece.only(~collection.finished[box])
+            else:  # to find the members at fault
+                yield from one_by_one(box)
 
 
-def _plain(build: Callable[..., MDP], grid: Grid, built: Listener, number: int) -> MDP | None:
-    """One member, or None if it cannot be built."""
-    try:
-        mdp = _one_model(build(**grid.parameters(number)))
-    except Exception as error:
-        built(number, error)
-        return None
-    built(number, mdp)
-    return mdp
-
-
-def _one_model(mdp: object) -> MDP:
+def _checked(mdp: Any, batched: bool) -> MDP:
     if not isinstance(mdp, MDP):
         raise TypeError(f"build must return a jaxdp model, not {type(mdp).__name__}")
-    if mdp.batch_shape:
+    if mdp.batch_shape and not batched:
         raise ValueError(
             f"build must return one model, not a batch of shape {mdp.batch_shape}; "
             "give sweep an axis for what varies"
@@ -115,11 +66,10 @@ def _one_model(mdp: object) -> MDP:
     return mdp
 
 
-def _boxes(numbers: np.ndarray, most: int) -> Iterator[np.ndarray]:
-    """Boxes of one shape that cover ``numbers``, as long as possible along the first axes."""
+def _boxes(members: np.ndarray, most: int) -> Iterator[np.ndarray]:
+    """Even blocks of at most ``most`` members, as long as possible along the first axes."""
     spans = []
-    for size in numbers.shape:
-        length = even_share(size, most)
-        most //= length
-        spans.append([np.arange(a, a + length).clip(max=size - 1) for a in range(0, size, length)])
-    return (numbers[np.ix_(*span)] for span in itertools.product(*spans))
+    for size in members.shape:
+        spans.append(np.array_split(np.arange(size), math.ceil(size / most)))
+        most //= len(spans[-1][0])
+    return (members[np.ix_(*span)] for span in itertools.product(*spans))

@@ -9,29 +9,38 @@ import numpy as np
 
 from jaxdp.models.validation import check_fits
 from jaxdp.solvers.solution import Status
-from jaxdp.sweeps.grid import Grid
 from jaxdp.sweeps.result import REPORTS, SweepResult
 
 # Some members' numbers, and one output's rows for them.
 Rows = tuple[np.ndarray, np.ndarray]
+# The arrays of a `Solution` by name, with a row for each of some members.
+Fields = dict[str, np.ndarray]
 
 
 class Collection:
     """``finished`` members need no more work in this run."""
 
-    def __init__(self, grid: Grid) -> None:
-        self._grid = grid
-        self.finished = np.zeros(grid.size, bool)
+    def __init__(self, axes: dict[str, np.ndarray]) -> None:
+        self.axes, self._shape = axes, tuple(map(len, axes.values()))
+        self._size = math.prod(self._shape)
+        self.finished = np.zeros(self._size, bool)
         self.count = 0
         self.last_error: Exception | None = None
         self._first_error: tuple[int, Exception] | None = None
         self._errors: dict[int, str] = {}
         self._outputs: dict[str, list[Rows]] = {}
         self._reports = {
-            "status": np.full(grid.size, Status.TIME_LIMIT, np.int32),
-            "error_bound": np.full(grid.size, np.inf),
-            "iterations": np.zeros(grid.size, np.int32),
+            "status": np.full(self._size, Status.TIME_LIMIT, np.int32),
+            "error_bound": np.full(self._size, np.inf),
+            "iterations": np.zeros(self._size, np.int32),
         }
+
+    def _index(self, number: int) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(number, self._shape)))
+
+    def _parameters(self, number: int) -> dict[str, Any]:
+        places = zip(self.axes.items(), self._index(number), strict=True)
+        return {name: labels[place].item() for (name, labels), place in places}
 
     @property
     def only_errors(self) -> bool:
@@ -47,23 +56,23 @@ class Collection:
         self.count += 1
 
     def raise_if_all_failed(self) -> None:
-        if self._first_error and len(self._errors) == self._grid.size:
+        if self._first_error and len(self._errors) == self._size:
             number, error = self._first_error
-            error.add_note(f"Every member failed; this one had {self._grid.parameters(number)}.")
+            error.add_note(f"Every member failed; this one had {self._parameters(number)}.")
             raise error
 
     def add_rows(self, name: str, members: np.ndarray, rows: np.ndarray) -> None:
         if not len(members):
             return
-        if name in (*REPORTS, *self._grid.values):
+        if name in (*REPORTS, *self.axes):
             raise ValueError(f"the output {name!r} has the name of an axis or a report; rename one")
         earlier = self._outputs.get(name, [])
         if not earlier:
-            what = f"{name} for {self._grid.size:,} members (summary= keeps less)"
-            check_fits(what, self._grid.size * math.prod(rows.shape[1:]) * rows.itemsize)
+            what = f"{name} for {self._size:,} members (summary= keeps less)"
+            check_fits(what, self._size * math.prod(rows.shape[1:]) * rows.itemsize)
         elif _form(earlier[0][1]) != _form(rows):
             raise ValueError(
-                f"the output {name!r} is {_form(rows)} for {self._grid.parameters(members[0])}, "
+                f"the output {name!r} is {_form(rows)} for {self._parameters(members[0])}, "
                 f"but {_form(earlier[0][1])} for earlier members"
             )
         earlier.append((members, rows))
@@ -87,21 +96,31 @@ class Collection:
             parts = [(np.searchsorted(members, own), rows) for own, rows in parts]
             arrays[f"members_{number}"] = members
             arrays[f"rows_{number}"] = _assembled(name, parts, len(members))
-        return {**arrays, "members": np.flatnonzero(kept), "names": np.array([*self._outputs], str)}
+        return arrays | {
+            "members": np.flatnonzero(kept),
+            "names": np.array([*self._outputs], str),
+            "error_members": np.array([*self._errors], np.int64),
+            "error_texts": np.array([*self._errors.values()], str),
+        }
 
     def restore(self, saved: Mapping[str, np.ndarray]) -> None:
         for number, name in enumerate(saved["names"].tolist()):
             self.add_rows(name, saved[f"members_{number}"], saved[f"rows_{number}"])
         self.add_reports(saved["members"], saved)
 
+    def restore_errors(self, saved: Mapping[str, np.ndarray]) -> None:
+        members, texts = saved["error_members"], saved["error_texts"]
+        self._errors.update(zip(members.tolist(), texts.tolist(), strict=True))
+        self._reports["status"][members] = Status.INVALID
+
     def result(self) -> SweepResult:
-        shape, outputs = self._grid.shape, {}
+        shape, outputs = self._shape, {}
         for name in list(self._outputs):
-            table = _assembled(name, self._outputs.pop(name), self._grid.size)
+            table = _assembled(name, self._outputs.pop(name), self._size)
             outputs[name] = table.reshape(*shape, *table.shape[1:])
-        errors = {self._grid.index(number): text for number, text in sorted(self._errors.items())}
+        errors = {self._index(number): text for number, text in sorted(self._errors.items())}
         reports = {name: report.reshape(shape) for name, report in self._reports.items()}
-        return SweepResult(self._grid.labels, outputs, **reports, errors=errors)
+        return SweepResult(self.axes, outputs, **reports, errors=errors)
 
 
 def _form(rows: np.ndarray) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ _BYTES_EACH = 64
 class Grid:
     """``values`` are what ``build`` receives, and ``labels`` what the result shows for them."""
 
-    def __init__(self, axes: dict[str, Any]) -> None:
+    def __init__(self, axes: dict[str, Any], batched: str | Iterable[str]) -> None:
         if not axes:
             raise ValueError("sweep needs at least one axis, such as discount=[0.9, 0.99]")
         sized = {name: _as_sized(name, axis) for name, axis in axes.items()}
@@ -27,24 +27,49 @@ class Grid:
         check_fits(f"a sweep of {self.size:,} members", self.size * _BYTES_EACH)
         self.values = {name: _values(axis) for name, axis in sized.items()}
         self.labels = {name: _labels(axis, self.values[name]) for name, axis in sized.items()}
-
-    def index(self, number: int) -> tuple[int, ...]:
-        places = []
-        for size in reversed(self.shape):  # several times quicker than NumPy for one member
-            number, place = divmod(number, size)
-            places.append(place)
-        return tuple(reversed(places))
+        names = (
+            list(batched) if not isinstance(batched, str) and np.iterable(batched) else [batched]
+        )
+        for name in names:
+            if not isinstance(name, str) or name not in axes:
+                raise ValueError(f"batched must name some of the axes {list(axes)}, not {name!r}")
+        #: The axes that ``build`` receives as arrays.
+        self.batched = {
+            name: _numbers(name, sized[name], self.values[name]) for name in axes if name in names
+        }
 
     def parameters(self, number: int) -> dict[str, Any]:
-        places = zip(self.values.items(), self.index(number), strict=True)
-        return {name: values[place] for (name, values), place in places}
+        chosen = {}
+        for name, values in reversed(self.values.items()):  # quicker than NumPy for one member
+            number, place = divmod(number, len(values))
+            chosen[name] = values[place]
+        return dict(reversed(chosen.items()))
 
-    def numbers(self, name: str) -> np.ndarray | None:
-        """An axis's values as an array, if they are all plain numbers."""
-        if not set(map(type, self.values[name])) <= {int, float, np.float32, np.float64}:
-            return None
-        array = np.array(self.values[name])
-        return array if array.dtype.kind in "if" else None
+    def slabs(self) -> Iterator[np.ndarray]:
+        """For each combination of the other axes, the members along the batched ones."""
+        axes = [axis for axis, name in enumerate(self.values) if name in self.batched]
+        members = np.moveaxis(np.arange(self.size).reshape(self.shape), axes, range(-len(axes), 0))
+        return iter(members.reshape(-1, *members.shape[-len(axes) :]))
+
+    def arguments(self, members: np.ndarray) -> dict[str, Any]:
+        """What ``build`` receives for one member, or for a block of a slab."""
+        arguments = self.parameters(members.item(0))
+        if self.batched:
+            places = dict(zip(self.values, np.unravel_index(members, self.shape), strict=True))
+            lines = np.ix_(*(np.unique(places[name]) for name in self.batched))
+            for (name, values), line in zip(self.batched.items(), lines, strict=True):
+                arguments[name] = values[line]
+        return arguments
+
+
+def _numbers(name: str, axis: Any, values: list[Any]) -> np.ndarray:
+    if all(isinstance(value, numbers.Real | np.bool_) for value in values):
+        array = np.array(axis if _is_plain_vector(axis) else values)
+        if array.dtype != object and all(
+            a == b or b != b for a, b in zip(array.tolist(), values, strict=True)
+        ):
+            return array
+    raise TypeError(f"the axis {name} is no array of numbers; leave it out of batched")
 
 
 def _as_sized(name: str, axis: Any) -> Any:

@@ -150,10 +150,8 @@ class SweepResult:
         """Everything as plain arrays, whose names do not depend on the caller's."""
         members = np.array(list(self.errors), np.int64).reshape(len(self.errors), len(self.shape))
         return {
-            "axis_names": np.array(list(self.axes), str),
-            **{f"axis_{n}": labels for n, labels in enumerate(self.axes.values())},
-            "output_names": np.array(list(self.outputs), str),
-            **{f"output_{n}": output for n, output in enumerate(self.outputs.values())},
+            **pack_named("axis", self.axes),
+            **pack_named("output", self.outputs),
             "status": self.status,
             "error_bound": self.error_bound,
             "iterations": self.iterations,
@@ -164,10 +162,7 @@ class SweepResult:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "SweepResult":
         """The inverse of `to_arrays`."""
-        axes, outputs = (
-            {name: arrays[f"{kind}_{n}"] for n, name in enumerate(arrays[f"{kind}_names"].tolist())}
-            for kind in ("axis", "output")
-        )
+        axes, outputs = unpack_named("axis", arrays), unpack_named("output", arrays)
         members = map(tuple, arrays["error_members"].tolist())
         errors = dict(zip(members, arrays["error_texts"].tolist(), strict=True))
         reports = arrays["status"], arrays["error_bound"], arrays["iterations"]
@@ -177,6 +172,15 @@ class SweepResult:
         axes = "".join(f"{name}: {len(labels)}, " for name, labels in self.axes.items())
         count = f"{self.converged.sum()} of {self.status.size}"
         return f"SweepResult({axes}outputs={list(self.outputs)}, converged={count})"
+
+
+def pack_named(kind: str, named: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    numbered = {f"{kind}_{n}": array for n, array in enumerate(named.values())}
+    return {f"{kind}_names": np.array(list(named), str), **numbered}
+
+
+def unpack_named(kind: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: arrays[f"{kind}_{n}"] for n, name in enumerate(arrays[f"{kind}_names"].tolist())}
 
 
 def _find(name: str, labels: np.ndarray, value: Any) -> int:

@@ -1,71 +1,117 @@
-"""A sweep's checkpoint."""
+"""A sweep's checkpoint: its results so far, and the solutions from which it resumes."""
 
+import itertools
+import os
+import shutil
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
-from jaxdp.archive import PathLike
-from jaxdp.execution.checkpoint import Checkpoint
-from jaxdp.execution.fingerprint import fingerprint
-from jaxdp.models.base import MDP
+from jaxdp import archive
 from jaxdp.sweeps.collecting import Collection
-from jaxdp.sweeps.grid import Grid
+from jaxdp.sweeps.recalling import Solutions, digest
+from jaxdp.sweeps.result import SweepResult, pack_named, unpack_named
 
-_MOST_REBUILT = 32
+_KIND, _UNLABELLED_KIND = CHECKPOINT_KINDS = "sweep in progress", "sweep checkpoint"
+
+_LEAST_SECONDS = 1.0
+# The share of a run's time that may go to writing.
+_OVERHEAD = 0.02
+
+
+def results_so_far(kind: str, entries: Mapping[str, np.ndarray]) -> SweepResult:
+    """The results in a checkpoint of one of the `CHECKPOINT_KINDS`.
+
+    The first format holds no axes. Its result has the one axis ``member``, whose labels are the
+    finished members' places in the flattened grid.
+    """
+    if kind == _KIND:
+        axes = unpack_named("axis", entries)
+    else:
+        members, axis = entries["members"], "member"
+        while axis in entries["names"].tolist():
+            axis += "_"
+        axes = {axis: members}
+        entries = {
+            name: np.searchsorted(members, entry) if name.startswith("members") else entry
+            for name, entry in entries.items()
+        }
+    collection = Collection(axes)
+    collection.restore(entries)
+    if kind == _KIND:
+        collection.restore_errors(entries)
+    return collection.result()
 
 
 class Journal:
-    """Knows a sweep by its ``identity`` and by a sample of its models.
+    """The file at ``path``. ``solver`` is a `solver_digest`.
 
-    The sample shows what the code cannot, such as a changed input file.
+    With a ``tag``, the results that were saved under it go straight into the ``collection``.
+    Without one, only ``solutions`` are taken up, and each must be matched by a rebuilt model.
     """
 
-    def __init__(self, path: PathLike, identity: str, grid: Grid, collection: Collection) -> None:
-        self._file = Checkpoint(path, "sweep checkpoint", identity)
-        self._path, self._grid, self._collection = path, grid, collection
-        self._digests: dict[int, str] = {}
-        self._seen: set[tuple[int, int]] = set()
-        self._started, self._hashing, self._written = time.monotonic(), 0.0, -1
+    def __init__(
+        self,
+        path: archive.PathLike,
+        tag: str | None,
+        solver: str | None,
+        options: Mapping[str, object],
+        collection: Collection,
+    ) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise ValueError(f"checkpoint must be the path of a file, not {path!r}")
+        self._path, self._collection = Path(path), collection
+        if not (directory := self._path.resolve().parent).is_dir():
+            raise FileNotFoundError(f"cannot write {path}: there is no directory {directory}")
+        exists = self._path.exists()
+        saved = archive.read_any(path, CHECKPOINT_KINDS)[1] if exists else {}
 
-    def resume(self, build: Callable[..., MDP]) -> None:
-        """Take up the saved members, if there are any."""
-        saved, self._file.saved = self._file.saved, None
-        if saved is None:
-            return
-        self._digests = dict(zip(saved["sampled"].tolist(), saved["digests"].tolist(), strict=True))
-        sampled = saved["sampled"][np.isin(saved["sampled"], saved["members"])]
-        for number in sampled[:: 1 + len(sampled) // _MOST_REBUILT].tolist():
-            parameters = self._grid.parameters(number)
-            if fingerprint(build(**parameters)) != self._digests[number]:
-                raise ValueError(
-                    f"{self._path} is the checkpoint of another sweep: build now gives a different "
-                    f"model for {parameters}. Seed build if it is random; give this run another "
-                    "path, or delete that file"
-                )
-        self._digests = {number: self._digests[number] for number in sampled.tolist()}
-        self._collection.restore(saved)
-        self._written = self._collection.count
+        self.solutions = None
+        if tag is not None:
+            axes = [(name, labels.tolist()) for name, labels in collection.axes.items()]
+            settings = [(name, np.asarray(value).tolist()) for name, value in options.items()]
+            self._study = digest(tag, axes, solver, settings)
+            if usable := str(saved.get("study")) == self._study:
+                collection.restore(saved)
+        elif solver is not None:
+            self._study, usable = "", "solution_fields" in saved
+            self.solutions = Solutions(solver, collection.finished.size, saved)
+        else:
+            self._study, usable = "", False
+            warnings.warn(
+                "this sweep cannot tell whether its solver has changed, so it will solve every "
+                "member again when it resumes. Give one of jaxdp's solvers, or a functools.partial "
+                "of one with numbers, text and arrays; or vouch for yours with checkpoint_tag='v1'",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        self._replaces_other_work = exists and not usable
+        self._written, self._next = self._progress(), time.monotonic() + _LEAST_SECONDS
 
-    def sample(self, number: int, mdp: MDP) -> None:
-        """Remember a model with a parameter value not seen before, while that costs little."""
-        started = time.monotonic()
-        if self._hashing > 0.05 + 0.01 * (started - self._started):
-            return
-        places = set(enumerate(self._grid.index(number)))
-        if not places <= self._seen:
-            self._seen |= places
-            self._digests[number] = fingerprint(mdp)
-        self._hashing += time.monotonic() - started
+    def _progress(self) -> tuple[int, bool]:
+        """Recalling is no progress until the end, so the file keeps the fuller results."""
+        collection = self._collection
+        done = self.solutions.added if self.solutions else collection.count
+        return done, collection.count == collection.finished.size
 
     def save(self, only_if_due: bool = False) -> None:
-        if self._collection.count == self._written or (only_if_due and not self._file.due):
+        started, progress = time.monotonic(), self._progress()
+        if progress == self._written or (only_if_due and started < self._next):
             return
-        sample = {
-            "sampled": np.array(list(self._digests), np.int64),
-            "digests": np.array(list(self._digests.values()), str),
-        }
-        saved = self._collection.saved()
-        if len(saved["members"]):  # an empty file would only refuse the mended sweep
-            self._file.save({**saved, **sample})
-        self._written = self._collection.count
+        arrays = self._collection.saved() | (self.solutions.arrays() if self.solutions else {})
+        if len(arrays["members"]) or (self.solutions and self.solutions.added):
+            if self._replaces_other_work:
+                shutil.copy2(self._path, _free_name_beside(self._path))
+                self._replaces_other_work = False
+            axes = pack_named("axis", self._collection.axes)
+            archive.write(self._path, _KIND, {**arrays, **axes, "study": self._study})
+        now = time.monotonic()
+        self._written, self._next = progress, now + max(_LEAST_SECONDS, (now - started) / _OVERHEAD)
+
+
+def _free_name_beside(path: Path) -> Path:
+    names = (path.with_name(f"{path.stem}.old{n}{path.suffix}") for n in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))

@@ -1,30 +1,34 @@
 """`sweep`: build a chunk, solve it, keep what was asked for, and go on."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jaxdp.api.solvers import solve
 from jaxdp.archive import PathLike
 from jaxdp.execution.deadline import Deadline
 from jaxdp.execution.progress import ProgressBar
+from jaxdp.models import MDP
 from jaxdp.models.arrays import tracing
-from jaxdp.models.base import MDP
 from jaxdp.solvers.solution import Solution
-from jaxdp.sweeps.building import Builder
+from jaxdp.sweeps.building import pieces
 from jaxdp.sweeps.chunks import Chunker, Piece
 from jaxdp.sweeps.collecting import Collection
 from jaxdp.sweeps.grid import Grid
-from jaxdp.sweeps.identity import identify
+from jaxdp.sweeps.recalling import solver_digest
 from jaxdp.sweeps.result import SweepResult
 from jaxdp.sweeps.resuming import Journal
 from jaxdp.sweeps.worker import Worker, check_call
+
+# Recalled members are summarised this many at a time, to spread the cost of each step.
+_RECALLED_TOGETHER = 256
 
 
 def sweep(
     build: Callable[..., MDP],
     /,
     *,
+    batched: str | Iterable[str] = (),
     solver: Callable[..., Solution] = solve,
     summary: Callable[..., Any] | None = None,
     tol: float | None = None,
@@ -32,6 +36,7 @@ def sweep(
     progress: bool | None = None,
     time_limit: float | None = None,
     checkpoint: PathLike | None = None,
+    checkpoint_tag: str | None = None,
     **axes: Any,
 ) -> SweepResult:
     """Solve ``build(**parameters)`` for every combination of the ``axes``, a chunk at a time.
@@ -39,8 +44,9 @@ def sweep(
     A member that fails is named in a warning and in `SweepResult.failures`; the rest are kept.
 
     Args:
-        build: returns one model, the same for the same parameters. It runs under ``vmap`` along
-            the axes where it can, and is called for each value of the others.
+        build: returns one model, the same for the same parameters.
+        batched: the axes that ``build`` takes many values of at once. It gets them as NumPy arrays
+            of the shapes ``[m, 1]`` and ``[1, n]``, say, and returns a batch ``[m, n]``.
         solver: ``solver(batch)`` returns a `Solution`.
         summary: ``summary(solution)`` of one member returns a number, an array or a dictionary of
             them, which is kept instead of ``values[..., S]`` and ``policy[..., S]``. It also gets
@@ -48,47 +54,63 @@ def sweep(
         tol, max_iterations: passed to the solver.
         progress: whether to show a bar; by default only in a long interactive run.
         time_limit: seconds. Members that it cuts off have the status ``TIME_LIMIT``.
-        checkpoint: a file from which the same sweep resumes after it is stopped or killed.
+        checkpoint: a file from which the sweep resumes after it is stopped or killed. It builds
+            and summarises every member again, and solves only the models that the file lacks.
+        checkpoint_tag: a promise that ``build``, ``solver`` and ``summary`` are as they were in
+            earlier runs with this tag, whose finished members are then taken as they are.
         axes: each parameter's values: a sequence, or a dictionary from label to value.
+
+    Example:
+        >>> import jaxdp
+        >>> def build(reward, discount):
+        ...     return jaxdp.DenseMDP([[[1.0]]], [[reward]], discount)
+        >>> result = jaxdp.sweep(build, reward=[1.0, 2.0], discount=[0.5, 0.75])
+        >>> result["values"][..., 0].round(3).tolist()
+        [[2.0, 4.0], [4.0, 8.0]]
     """
     if tracing():
         raise TypeError("sweep runs on the host; inside jit, vmap or grad, solve a batch instead")
-    deadline, grid = Deadline(time_limit), Grid(axes)
-    bar, collection = ProgressBar(progress, "models", grid.size), Collection(grid)
+    if checkpoint_tag is not None and (checkpoint is None or not isinstance(checkpoint_tag, str)):
+        raise ValueError("checkpoint_tag must be text, such as 'v1', and needs checkpoint=path")
+    deadline, grid = Deadline(time_limit), Grid(axes, batched)
+    bar, collection = ProgressBar(progress, "models", grid.size), Collection(grid.labels)
     given = {"tol": tol, "max_iterations": max_iterations}
     options = {name: value for name, value in given.items() if value is not None}
     check_call("build", build, **axes)
     worker = Worker(grid, collection, solver, options, summary, deadline)
 
-    journal = None
+    journal = solutions = None
     if checkpoint is not None:
-        identity = identify(grid, build, solver, options, summary)
-        journal = Journal(checkpoint, identity, grid, collection)
-        journal.resume(build)
-
-    def built(number: int, outcome: MDP | Exception) -> None:
-        if isinstance(outcome, Exception):
-            collection.add_error(number, outcome)
-        elif journal:
-            journal.sample(number, outcome)
+        recognised = solver_digest(solver, options)
+        journal = Journal(checkpoint, checkpoint_tag, recognised, options, collection)
+        worker.solutions = solutions = journal.solutions
 
     def finish(chunk: list[Piece]) -> None:
-        worker.solve(chunk)
+        worker.keep_recalled()
+        if chunk:
+            worker.solve(chunk)
         bar.show(collection.count)
         if journal:
             journal.save(only_if_due=True)
 
-    chunker = Chunker(grid.size - collection.count)
+    chunker, remaining = Chunker(), deadline.remaining
     try:
         with bar:
             bar.show(collection.count)
-            for piece in Builder(build, grid, collection.finished, built).pieces():
+            for piece in pieces(build, grid, collection):
+                if piece and solutions and not (piece := solutions.recall(piece)):
+                    if solutions.waiting >= _RECALLED_TOGETHER:
+                        finish([])
+                    # The clock stands still, or runs with a short limit would never get further.
+                    worker.deadline = Deadline(remaining)
+                    continue
                 for chunk in chunker.add(piece) if piece else ():
                     finish(chunk)
-                if deadline.passed:
+                if not (remaining := worker.deadline.remaining):
                     break
+            finish([])
             for chunk in chunker.rest():
-                if not (deadline.passed and collection.count):
+                if not (worker.deadline.passed and collection.count):
                     finish(chunk)
             bar.show(collection.count)
     finally:

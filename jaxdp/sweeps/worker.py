@@ -9,11 +9,13 @@ import numpy as np
 
 from jaxdp.execution.deadline import Deadline
 from jaxdp.execution.failure import ConvergenceError
-from jaxdp.models.base import MDP
+from jaxdp.models import MDP
+from jaxdp.models.labels import Labels
 from jaxdp.solvers.solution import Solution, Status
 from jaxdp.sweeps.chunks import Piece, joined
-from jaxdp.sweeps.collecting import Collection
+from jaxdp.sweeps.collecting import Collection, Fields
 from jaxdp.sweeps.grid import Grid
+from jaxdp.sweeps.recalling import Solutions
 from jaxdp.sweeps.result import REPORTS
 
 # Raised by a solver or summary for a whole first chunk, these are slips in the code.
@@ -59,7 +61,7 @@ def _named_by(summary: Any, parameters: Iterable[str]) -> list[str]:
 
 
 class Worker:
-    """Turns chunks into entries of the collection."""
+    """Turns chunks into entries of the collection, and of ``solutions`` if it is given any."""
 
     def __init__(
         self,
@@ -70,7 +72,8 @@ class Worker:
         summary: Callable[..., Any] | None,
         deadline: Deadline,
     ) -> None:
-        self._grid, self._collection, self._deadline = grid, collection, deadline
+        self._grid, self._collection, self.deadline = grid, collection, deadline
+        self.solutions: Solutions | None = None
         self._solver, self._summary = solver, summary
         check_call("solver", solver, None, **options)
         self._options = options | ({"progress": False} if _accepts(solver, "progress") else {})
@@ -80,7 +83,7 @@ class Worker:
         self._named = [] if summary is None else _named_by(summary, grid.values)
 
     def solve(self, chunk: list[Piece]) -> None:
-        collection, before = self._collection, self._collection.count
+        before = self._collection.count
         try:
             piece = joined(chunk)
             solution = self._solution(piece.mdp)
@@ -88,7 +91,17 @@ class Worker:
             for piece in chunk:
                 self._solve_alone(piece)
         else:
-            self._keep(piece.members, solution)
+            self._keep_solved(piece.members, solution)
+        self._raise_mistake(before)
+
+    def keep_recalled(self) -> None:
+        before = self._collection.count
+        for recalled in self.solutions.recalled() if self.solutions else ():
+            self._keep(*recalled)
+        self._raise_mistake(before)
+
+    def _raise_mistake(self, before: int) -> None:
+        collection = self._collection
         several = collection.count - before > 1
         if several and collection.only_errors and isinstance(collection.last_error, _MISTAKES):
             raise collection.last_error
@@ -96,17 +109,17 @@ class Worker:
     def _solve_alone(self, piece: Piece) -> None:
         for place in np.ndindex(piece.members.shape):
             number = int(piece.members[place])
-            if self._collection.finished[number] or self._deadline.passed:
-                continue
+            if self.deadline.passed:
+                return
             try:
                 solution = self._solution(piece.mdp[place] if place else piece.mdp)
             except Exception as error:
                 self._collection.add_error(number, error)
             else:
-                self._keep(np.array(number), solution)
+                self._keep_solved(np.array(number), solution)
 
     def _solution(self, mdp: MDP) -> Solution:
-        limit = {"time_limit": self._deadline.remaining} if self._timed else {}
+        limit = {"time_limit": self.deadline.remaining} if self._timed else {}
         try:
             solution = self._solver(mdp, **self._options, **limit)
         except ConvergenceError as error:
@@ -117,28 +130,31 @@ class Worker:
             raise TypeError("solver must give one answer for each model, and add no batch axes")
         return solution
 
-    def _keep(self, members: np.ndarray, solution: Solution) -> None:
-        collection = self._collection
+    def _keep_solved(self, members: np.ndarray, solution: Solution) -> None:
         fields = {
             name: np.asarray(field).reshape(members.size, *field.shape[members.ndim :])
             for name, field in vars(solution).items()
             if hasattr(field, "shape")
         }
-        members, places = np.unique(members, return_index=True)
-        new = ~collection.finished[members]
+        if self.solutions:
+            self.solutions.add(members.ravel(), fields)
+        self._keep(members.ravel(), fields, solution.labels)
+
+    def _keep(self, members: np.ndarray, fields: Fields, labels: Labels | None) -> None:
+        collection = self._collection
         begun = (fields["status"] == Status.TIME_LIMIT) & (fields["iterations"] > 0)
-        answered = new & (begun | (fields["status"] == Status.CONVERGED))[places]
-        rows = {name: field[places[answered]] for name, field in fields.items()}
+        answered = begun | (fields["status"] == Status.CONVERGED)
+        rows = {name: field[answered] for name, field in fields.items()}
         if self._summary is not None:
-            self._summarise(self._summary, members[answered], rows, solution.labels)
+            self._summarise(self._summary, members[answered], rows, labels)
         else:
             for name in (name for name in rows if name not in REPORTS):
                 collection.add_rows(name, members[answered], rows[name])
         new = ~collection.finished[members]  # the summary may have failed for some
-        collection.add_reports(members[new], {name: fields[name][places[new]] for name in REPORTS})
+        collection.add_reports(members[new], {name: fields[name][new] for name in REPORTS})
 
     def _summarise(
-        self, summary: Callable, members: np.ndarray, fields: dict[str, np.ndarray], labels: Any
+        self, summary: Callable, members: np.ndarray, fields: Fields, labels: Labels | None
     ) -> None:
         columns = collections.defaultdict(list)
         for place, number in enumerate(members.tolist()):
