@@ -1,4 +1,4 @@
-"""Models, solutions and sweep results as ``.npz`` files. docs/files.md describes the format."""
+"""Models, experience and results as ``.npz`` files. docs/files.md describes the format."""
 
 import dataclasses
 import importlib
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxdp import archive
+from jaxdp.learning import Experience
 from jaxdp.models import MDP, DenseMDP, SparseMDP
 from jaxdp.models.arrays import is_traced
 from jaxdp.models.labels import Labels
@@ -19,11 +20,11 @@ Entries = dict[str, Any]
 
 
 def save(path: archive.PathLike, item: Any) -> None:
-    """Write a table model, a `Solution` or a `SweepResult`, with its dtypes and labels.
+    """Write a table model, `Experience`, `Solution` or `SweepResult`, with dtypes and labels.
 
     The path is used as given, with no suffix added. A failed write leaves the old file whole.
     """
-    if isinstance(path, MDP | Solution | SweepResult):
+    if isinstance(path, MDP | Experience | Solution | SweepResult):
         raise TypeError("the path comes first: save(path, item)")
     if is_traced(item):
         raise ValueError("traced values cannot be saved; call save outside jit, vmap and grad")
@@ -52,6 +53,8 @@ def _model_unpacker(cls: type[DenseMDP | SparseMDP]) -> Callable[[Entries], MDP]
     def unpack(entries: Entries) -> MDP:
         labels = _pop_labels(entries)
         options = {name: entries[name].item() for name in ("episodic", "reward_per")}
+        if "minimize" in entries:
+            options["minimize"] = entries["minimize"].item()
         return cls(**entries | options).with_labels(labels)
 
     return unpack
@@ -66,6 +69,14 @@ def _pack_solution(solution: Solution) -> Entries:
 def _unpack_solution(entries: Entries) -> Solution:
     labels = _pop_labels(entries)
     return Solution(**entries, labels=labels)
+
+
+def _pack_experience(experience: Experience) -> Entries:
+    return experience.to_arrays() | _pack_labels(experience.labels)
+
+
+def _unpack_experience(entries: Entries) -> Experience:
+    return Experience.from_arrays(entries, _pop_labels(entries))
 
 
 def _present(fields: Entries) -> Entries:
@@ -87,6 +98,7 @@ def _pop_labels(entries: Entries) -> Labels | None:
 _KINDS: dict[str, tuple[type, Callable[[Any], Entries], Callable[[Entries], Any]]] = {
     "DenseMDP": (DenseMDP, _pack_model, _model_unpacker(DenseMDP)),
     "SparseMDP": (SparseMDP, _pack_model, _model_unpacker(SparseMDP)),
+    "Experience": (Experience, _pack_experience, _unpack_experience),
     "Solution": (Solution, _pack_solution, _unpack_solution),
     "SweepResult": (SweepResult, SweepResult.to_arrays, SweepResult.from_arrays),
 }

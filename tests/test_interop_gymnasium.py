@@ -124,12 +124,41 @@ def test_unlisted_actions_are_infeasible():
         ({0: {0: [(1, 0, 0)]}}, "must list"),
         ({1: {0: [(1, 1, 0, False)]}}, "no state 0"),
         ({0: {"left": [(1, 0, 0, False)]}}, "action 'left'"),
-        ({0: {0: [(1, 1, 0, False)]}, 1: {}}, "state 1 is not terminal"),
+        ({0: {0: [(1, 1, 0, False)]}, 1: {}}, r"P\[1\] is empty"),
+        ({0: {0: [(1, 0, -np.inf, False)]}}, "forbids every action"),
+        ({0: 1}, "dictionary or list"),
     ],
 )
 def test_bad_tables_are_refused(table, message):
     with pytest.raises(ValueError, match=message):
         jaxdp.from_gymnasium(with_table(table), 0.9)
+
+
+def test_a_bare_table_is_an_environment():
+    table = [[[(1.0, 1, 2.0, False)]], [[(1.0, 0, 3.0, False)]]]
+    keyed = {state: dict(enumerate(actions)) for state, actions in enumerate(table)}
+    for form in (table, keyed, list(keyed.values()), np.array(table)):
+        assert jaxdp.from_gymnasium(form, 0.9).rewards.tolist() == [[2], [3]]
+        assert jaxdp.from_gymnasium([form, with_table(form)], 0.9).batch_shape == (2,)
+
+
+def test_rounded_probabilities():
+    def first_row(row, **options):
+        table = {s: {0: [(p, t, 1, False) for t, p in enumerate(row)]} for s in range(3)}
+        return jaxdp.from_gymnasium(table, 0.9, **options).to_dense().transitions[0, 0]
+
+    np.testing.assert_allclose(first_row([0.333] * 3), 1 / 3)
+    np.testing.assert_allclose(first_row([0.8, 0.2, 1 - 0.8 - 0.2]), [0.8, 0.2, 0])
+    with pytest.raises(ValueError, match="normalize=True"):
+        first_row([0.33] * 3)
+    np.testing.assert_allclose(first_row([0.33] * 3, normalize=True), 1 / 3)
+
+
+@pytest.mark.xfail(reason="core")
+def test_costs_are_minimised():
+    table = {0: [[(1, 0, cost, False)] for cost in (5, 1, np.inf)]}
+    solution = jaxdp.value_iteration(jaxdp.from_gymnasium(table, 0.9, minimize=True))
+    assert solution.policy[0] == 1 and solution.values[0] == pytest.approx(10, abs=1e-5)
 
 
 def test_dynamics_outside_the_table_are_refused():

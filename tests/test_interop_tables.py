@@ -1,4 +1,5 @@
 import io
+import unicodedata
 
 import jax
 import numpy as np
@@ -70,7 +71,16 @@ def test_other_headers():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.replace("reward", "cost"), "no column 'reward'.*reward="),
+        (CLEAN.replace("reward", "payoff"), "reward='payoff', and add minimize=True"),
+        (CLEAN.replace("next_state", "to"), "no column 'next_state'.*next_state="),
+        (CLEAN + "Total,,,3,19\n", "row 4 .* totals"),
+        (CLEAN + "TOTAL,-,-,3,19\n", "row 4 .* totals"),
+        (CLEAN + ",,,3,19\n", "row 4 .* totals"),
+        (CLEAN.replace("reward\n", "reward\n,,,fraction,EUR\n"), "row 0 .* units"),
+        (CLEAN.replace("reward\n", "reward\nname,name,name,,EUR\n"), "row 0 .* units"),
+        (CLEAN.replace("wait,bad,0.5", "Wait,bad,0.5"), "'Wait' in row 1, but .* has 'wait'"),
+        (CLEAN.replace("sell,bad", "sell,Bad"), "'Bad' in row 2, but the table also has 'bad'"),
+        (CLEAN.replace("bad,1,10", "bad,0,10"), "'sell' .* sum to 0, .* leave the action out"),
         (CLEAN.replace(",", ";"), "sep=';'"),
         ("My model,,,,\n" + CLEAN, "skiprows"),
         (CLEAN.replace("\n", ",reward\n"), "'reward' and 'reward.1'"),
@@ -82,7 +92,7 @@ def test_other_headers():
         (CLEAN.replace("10", "inf"), "'reward' has inf in row 2"),
         (CLEAN.replace("bad,1,10", "bad,-1,10"), "'probability' has -1.0 in row 2"),
         (CLEAN.replace("bad,0.5", "bad,0.4"), "state 'good', action 'wait' .* sum to 0.9,"),
-        (CLEAN.replace("sell,bad", "sell,Bad"), "'Bad' in row 2, a state with no rows"),
+        (CLEAN.replace("sell,bad", "sell,bda"), "'bda' in row 2, a state with no rows"),
         (CLEAN.replace("-1", "-inf"), "state 'bad' .* every action"),
         (CLEAN.replace("good,sell", "Good,sell"), "'Good' in row 2, but the table also has 'good'"),
         (CLEAN.splitlines()[0], "no rows"),
@@ -99,7 +109,7 @@ def test_numbers_beside_text_are_one_set_of_states():
         mdp = jaxdp.from_table(read(text), 1.0, terminal="end")
         assert repr(mdp.labels.states) == "(2, 1, 'end')"
         assert mdp.terminal.tolist() == [False, False, True]
-    with pytest.raises(ValueError, match="terminal lists 'End'"):
+    with pytest.raises(ValueError, match=r"terminal lists 'End'.* it has 'end'"):
         jaxdp.from_table(read(NUMBERED), 1.0, terminal=["End"])
 
 
@@ -188,3 +198,130 @@ def test_labels_that_differ_only_in_case_must_be_meant():
 def test_given_labels_set_the_order():
     labels = jaxdp.interop.Labels(["bad", "good"], ["sell", "wait"])
     assert jaxdp.from_table(read(CLEAN), 0.9, labels=labels).rewards.tolist() == [[0, -1], [10, 5]]
+
+
+def thirds(probability):
+    rows = [(s, "go", t, probability, 3.0 * t) for s in range(3) for t in range(3)]
+    return pd.DataFrame(rows, columns=["state", "action", "next_state", "probability", "reward"])
+
+
+def assert_uniform(mdp):
+    dense = mdp.to_dense()
+    np.testing.assert_allclose(dense.transitions, 1 / 3, rtol=1e-7)
+    np.testing.assert_allclose(jaxdp.q_values(mdp, np.zeros(3)), 3, rtol=1e-7)
+
+
+@pytest.mark.parametrize("probability", [0.333, 0.3333, 0.333333, np.float32(0.333)])
+def test_rounded_rows_are_rescaled(probability):
+    assert_uniform(jaxdp.from_table(thirds(probability), 0.9))
+
+
+@pytest.mark.parametrize("probability", [0.33, 0.332, 0.334, 0.3331, 12])
+def test_coarser_rows_need_normalize(probability):
+    with pytest.raises(ValueError, match=r"state 0, action 'go' .* normalize=True"):
+        jaxdp.from_table(thirds(probability), 0.9)
+    assert_uniform(jaxdp.from_table(thirds(probability), 0.9, normalize=True))
+
+
+def test_normalize_does_not_hide_a_slip_in_case():
+    with pytest.raises(ValueError, match="'Wait' in row 1"):
+        jaxdp.from_table(read(CLEAN.replace("wait,bad,0.5", "Wait,bad,0.5")), 0.9, normalize=True)
+
+
+def test_a_negative_remainder_is_zero():
+    table = thirds(0).assign(probability=[0.8, 0.2, 1 - 0.8 - 0.2] * 3)
+    assert jaxdp.from_table(table, 0.9).to_dense().transitions[0, 0].tolist() == [0.8, 0.2, 0]
+
+
+def test_a_table_without_rewards_pays_nothing():
+    table = read(CLEAN).drop(columns="reward").assign(note="checked")
+    assert not jaxdp.from_table(read(table.to_csv()), 0.9).rewards.any()
+    for column in (table.assign(gain=1), table.assign(gain="$5")):
+        with pytest.raises(ValueError, match=r"'gain' holds numbers.*assign\(reward=0\)"):
+            jaxdp.from_table(column, 0.9)
+        assert not jaxdp.from_table(column.assign(reward=0), 0.9).rewards.any()
+
+
+COSTS = "state,action,next_state,probability,Cost\na,cheap,a,1,1\na,dear,a,1,5\na,no,a,1,inf\n"
+
+
+@pytest.mark.xfail(reason="core")
+def test_a_cost_column_is_minimised():
+    named = read(COSTS.replace("Cost", "price"))
+    for mdp in (
+        jaxdp.from_table(read(COSTS), 0.9),
+        jaxdp.from_table(named, 0.9, reward="price", minimize=True),
+        jaxdp.interop.experience_from_table(read(COSTS).head(2)).to_mdp(0.9),
+    ):
+        best = jaxdp.value_iteration(mdp).to_pandas()
+        assert mdp.minimize and best["action"].item() == "cheap"
+        assert best["value"].item() == pytest.approx(10, abs=1e-5)
+
+
+def test_which_column_is_a_cost():
+    log, experience = read(COSTS).head(2), jaxdp.interop.experience_from_table
+    assert experience(log).minimize
+    assert not experience(log, minimize=False).minimize
+    assert not experience(log, reward="cost").minimize
+    assert not experience(log.assign(reward=1)).minimize
+    with pytest.raises(ValueError, match="both rewards and costs"):
+        experience(log.assign(reward=1), minimize=True)
+    assert experience(log.assign(reward=1), reward="cost", minimize=True).minimize
+    with pytest.raises(ValueError, match="costs must be finite, or inf"):
+        jaxdp.from_table(read(COSTS.replace("inf", "-inf")), 0.9)
+
+
+def endings(log, **options):
+    return jaxdp.interop.experience_from_table(log, **options).endings.sum()
+
+
+@pytest.mark.parametrize(
+    "header", ["dones", "terminals", "is_terminal", "isDone", "Episode ended", "done_flag"]
+)
+def test_endings_in_their_usual_spellings(header):
+    assert endings(read(LOG.replace("Done", header))) == 1
+
+
+@pytest.mark.parametrize("header", ["game_over", "Finished", "not_done", "isLast", "end"])
+def test_an_unread_column_that_looks_like_an_ending_is_refused(header):
+    log = read(LOG.replace("Done", header).replace(",,", ",10,"))
+    for flags in (log, log.astype({header: float})):
+        with pytest.raises(ValueError, match=f"ended='{header}'"):
+            endings(flags)
+    assert endings(log, ended=header) == 1
+    assert endings(log.assign(ended=~log[header])) == 3
+
+
+def test_other_flags_end_nothing():
+    log = read(LOG.replace(",,", ",10,"))
+    others = {"weekend": True, "truncated": True, "last_action": 1, "end": 7, "mask": [[1]] * 4}
+    assert endings(log.drop(columns="Done").assign(**others)) == 0
+    assert endings(log.assign(is_terminal=False)) == 0
+    assert endings(log.assign(termination="crash")) == 1
+    with pytest.raises(ValueError, match="'terminals' and 'ended' could both"):
+        endings(log.assign(terminals=False, ended=True))
+
+
+def test_unicode_forms_are_one_label():
+    composed, decomposed = "usé", unicodedata.normalize("NFD", "usé")
+    text = CLEAN.replace("bad,wait", f"{decomposed},wait").replace("bad", composed)
+    mdp = jaxdp.from_table(read(text), 0.9, terminal=composed)
+    assert mdp.labels.states == ("good", decomposed) and mdp.terminal.tolist() == [False, True]
+    labels = jaxdp.Labels([composed, "good"], ["wait", "sell"])
+    assert jaxdp.from_table(read(text), 0.9, labels=labels).rewards[0, 0] == -1
+
+
+def test_one_tuple_can_be_the_terminal_state():
+    table = pd.DataFrame({"state": [(0, 0)], "action": "go", "next_state": [(0, 1)]})
+    mdp = jaxdp.from_table(table.assign(probability=1), 0.9, terminal=(0, 1))
+    assert mdp.terminal.tolist() == [False, True]
+
+
+def test_a_log_is_checked_by_its_own_labels():
+    with pytest.raises(ValueError, match=r"row 4 .* totals"):
+        jaxdp.interop.experience_from_table(read(LOG + "Total,all,5,all,False\n"))
+    counts = jaxdp.interop.experience_from_table(read(LOG.replace("-1,10", "-1,30")))
+    feasible = counts.visits > 0
+    with pytest.raises(ValueError, match=r"state 30 has no .* terminal=~feasible.any\(1\)"):
+        counts.to_mdp(0.9, feasible=feasible)
+    assert counts.to_mdp(0.9, feasible=feasible, terminal=~feasible.any(1)).num_states == 3

@@ -98,3 +98,53 @@ def test_quantecon_state_values_become_labels():
     assert (labels.states, labels.actions) == (((0, 1), (2, 3)), (0, 1))
     with pytest.raises(TypeError, match="DiscreteDP"):
         jaxdp.from_quantecon(FOREST)
+
+
+def from_arrays(form, transitions, rewards, **options):
+    """Each reader's model of ``transitions[A, S, S]`` and ``rewards[S, A]``."""
+    if form in LAYOUTS:
+        by_transition = np.broadcast_to(rewards.T[..., None], transitions.shape)
+        return jaxdp.from_mdptoolbox(LAYOUTS[form](transitions), by_transition, 0.9, **options)
+    ddp = types.SimpleNamespace(Q=transitions.swapaxes(0, 1), R=rewards, beta=0.9)
+    if form == "pairs":
+        ddp.s_indices, ddp.a_indices = np.indices(rewards.shape).reshape(2, -1)
+        ddp.Q, ddp.R = ddp.Q.reshape(rewards.size, -1), rewards.ravel()
+    return jaxdp.from_quantecon(ddp, **options)
+
+
+READERS = pytest.mark.parametrize("form", ["array", "sparse", "product", "pairs"])
+
+
+@READERS
+def test_readers_take_the_keywords_that_errors_advise(form):
+    short = FOREST.copy()
+    short[1, 2] = 0
+    with pytest.raises(ValueError, match="state 2, action 1"):
+        from_arrays(form, short, BY_ACTION)
+    assert from_arrays(form, short, BY_ACTION, episodic=True).episodic
+    assert from_arrays(form, short, BY_ACTION, terminal=[0, 0, 1]).terminal[2]
+    assert not from_arrays(form, short, BY_ACTION, feasible=short.any(-1).T).feasible[2, 1]
+
+
+@pytest.mark.xfail(reason="core")
+@READERS
+def test_rows_are_rescaled(form):
+    for probability, options in (0.333, {}), (0.33, {"normalize": True}):
+        mdp = from_arrays(form, np.full((2, 3, 3), probability), BY_ACTION, **options)
+        transitions, rewards = tables(mdp)
+        np.testing.assert_allclose(transitions, 1 / 3)
+        np.testing.assert_allclose(rewards, BY_ACTION)
+
+
+@pytest.mark.xfail(reason="core")
+@READERS
+def test_costs_are_minimised(form):
+    costs = np.array([[5.0, 1], [5, 1], [5, 1]])
+    solution = jaxdp.value_iteration(from_arrays(form, FOREST, costs, minimize=True))
+    np.testing.assert_allclose(solution.values, 10, atol=1e-5)
+
+
+@pytest.mark.xfail(reason="core")
+def test_quantecon_forbids_with_minus_infinity_even_among_costs():
+    mdp = jaxdp.from_quantecon(types.SimpleNamespace(**PRODUCT, beta=0.5), minimize=True)
+    assert jaxdp.value_iteration(mdp).policy.tolist() == [0, 0]

@@ -33,15 +33,41 @@ SIZES = {"num_states": 3, "num_actions": 2, "discount": 0.9}
 def test_the_estimate_is_the_frequencies():
     expected = np.full((3, 2, 3), 1 / 3)
     expected[0, 0], expected[1, 1] = [0, 2 / 4, 1 / 4], [0, 1, 0]
-    plain = estimate_mdp(**RECORDS, **SIZES).to_dense()
+    plain = estimate_mdp(**RECORDS, **SIZES, untried="uniform").to_dense()
     np.testing.assert_allclose(plain.transitions, expected)
     np.testing.assert_allclose(plain.rewards, [[3, 0], [0, -1], [0, 0]])
     expected[0, 0], expected[1, 1] = [1 / 7, 3 / 7, 2 / 7], [1 / 4, 2 / 4, 1 / 4]
-    smoothed = estimate_mdp(**RECORDS, **SIZES, smoothing=1)
+    smoothed = estimate_mdp(**RECORDS, **SIZES, smoothing=1, untried="uniform")
     np.testing.assert_allclose(smoothed.to_dense().transitions, expected)
 
     run = jaxdp.simulate(smoothed, [0, 0, 0], 0, steps=1, episodes=20_000, record="states")
     np.testing.assert_allclose(np.bincount(run.states[1] + 1) / 20_000 * 7, [1, 1, 3, 2], atol=0.1)
+
+
+def test_untried_actions_are_forbidden_where_another_was_tried():
+    never = -np.inf
+    assert estimate_mdp(**RECORDS, **SIZES).rewards.tolist() == [[3, never], [never, -1], [0, 0]]
+    masked = estimate_mdp(**RECORDS, **SIZES, feasible=[[0, 1], [1, 1], [1, 0]])
+    assert masked.rewards.tolist() == [[never, 0], [never, -1], [0, never]]
+    solution = jaxdp.solve(estimate_mdp(**RECORDS, **SIZES))
+    assert solution.policy[1] == 1 and solution.values[1] == pytest.approx(-10, abs=1e-5)
+    with pytest.raises(ValueError, match="'forbid' or 'uniform'"):
+        estimate_mdp(**RECORDS, **SIZES, untried="allow")
+
+
+@pytest.mark.xfail(reason="core")
+def test_a_bonus_lowers_a_cost():
+    counts = Experience(1, 3, minimize=True).add(0, [0, 1], [5.0, 2.0], 0)
+    solution = jaxdp.solve(counts.to_mdp(0.9, bonus=1.0))
+    assert solution.policy[0] == 1 and solution.values[0] == pytest.approx(10, abs=1e-5)
+
+
+def test_costs_and_rewards_do_not_mix():
+    with pytest.raises(ValueError, match="rewards with one of costs"):
+        Experience(3, 2) + Experience(3, 2, minimize=True)
+    with pytest.raises(ValueError, match="holds costs"):
+        costs = Experience(16, 4, minimize=True)
+        learn_live(gymnasium.make("FrozenLake-v1"), 0.9, steps=1, experience=costs)
 
 
 def test_counts_add_up():
@@ -81,7 +107,9 @@ def test_a_large_smoothed_estimate_stays_sparse_and_solves():
     actions, reached = generator.integers(2, size=55_000), generator.integers(size, size=55_000)
     rewards = generator.normal(size=55_000)
     mdp = (
-        Experience(size, 2).add(states, actions, rewards, reached).to_mdp(0.9, smoothing=smoothing)
+        Experience(size, 2)
+        .add(states, actions, rewards, reached)
+        .to_mdp(0.9, smoothing=smoothing, untried="uniform")
     )
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(mdp)) < 15e6
 

@@ -2,6 +2,7 @@ import dataclasses
 import datetime
 import decimal
 import os
+import pickle
 from pathlib import Path
 
 import jax
@@ -12,6 +13,7 @@ from scipy import sparse
 
 import jaxdp
 from jaxdp import archive
+from jaxdp.learning import Experience
 from jaxdp.models.labels import Labels
 from jaxdp.sweeps import SweepResult
 
@@ -190,3 +192,35 @@ def test_version_1_models_and_solutions_stay_readable():
     solution = jaxdp.load(FIXTURES / "solution_v1.npz")
     np.testing.assert_allclose(solution.values, [-60 / 7, -20], atol=1e-6)
     assert solution.to_pandas().loc["007", "action"] == "a"
+
+
+def test_an_experience_comes_back_from_a_file_and_from_an_old_pickle(path):
+    pickled = pickle.loads((FIXTURES / "experience_v1.pickle").read_bytes())
+    jaxdp.save(path, pickled)
+    for counts in (pickled, jaxdp.load(path)):
+        assert counts.labels == Labels(["new", "worn", 7], ["run", "fix"]) and not counts.minimize
+        assert counts.visits.tolist() == [[4, 0], [0, 1], [0, 0]]
+        assert counts.transitions.toarray()[[0, 3]].tolist() == [[0, 2, 1], [0, 1, 0]]
+        assert (counts + pickled).endings[0, 0] == 2
+        rewards = counts.to_mdp(0.9, untried="uniform").rewards
+        np.testing.assert_array_equal(rewards, np.float32([[3, 0], [0, -1], [0, 0]]), strict=True)
+
+    jaxdp.save(path, Experience(3, 2, minimize=True))
+    empty = jaxdp.load(path)
+    assert (empty.minimize, empty.labels, empty.visits.sum()) == (True, None, 0)
+
+
+def test_a_loaded_experience_is_checked(path):
+    entries = Experience(2, 1).add(0, 0, 1.0, 1).to_arrays()
+    for change in ({"counts": [-1]}, {"transitions": [[0, 1, 0]]}, {"reward_sums": [1.0]}):
+        archive.write(path, "Experience", entries | change)
+        with pytest.raises(ValueError, match="not hold a valid Experience"):
+            jaxdp.load(path)
+
+
+@pytest.mark.xfail(reason="core")
+def test_a_model_of_costs_comes_back(path):
+    jaxdp.save(path, dense(minimize=True))
+    loaded = jaxdp.load(path)
+    assert loaded.minimize is True
+    np.testing.assert_array_equal(loaded.rewards, dense().rewards)

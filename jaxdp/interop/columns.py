@@ -2,24 +2,34 @@
 
 import numbers
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
-_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+from jaxdp.models.labels import normal_form
+
+_FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
+_FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
+_WITH_COMMA = r"[-+]?[\d.]*,[\d.,]+"
+
+# Headers that are read without being named, once case and punctuation are taken out.
+_ENDING = re.compile(r"(is|has)?(episode)?(ended|terminal|terminated?|termination|done)s?(flag)?")
+# Words that suggest an ending without saying for certain which way the flag points.
+_LIKE_AN_ENDING = re.compile(
+    r"(episode)?end(s|ed|ing)?|(not?|is)?dones?|(non|not|is)?termin\w*|terms?|finish\w*|final|"
+    r"absorb\w*|(game)?over|last|stop(s|ped)?|continu\w*|masks?|dead|alive"
+)
 
 
 class Columns:
     """Some columns of a DataFrame, each known by its role, without blank rows or stray spaces.
 
-    ``wanted`` maps a role to its header, or to None for an optional column that goes by one of
-    the headers in ``usual``.
+    ``wanted`` maps a role to its header. The roles "reward" and "ended" may map to None, and then
+    go by their usual headers or are absent. ``holds_costs`` says that such a header was "cost".
     """
 
-    def __init__(
-        self, frame: Any, wanted: dict[str, Hashable | None], usual: Mapping[str, Sequence[str]]
-    ) -> None:
+    def __init__(self, frame: Any, wanted: Mapping[str, Hashable | None]) -> None:
         import pandas as pd
 
         if not isinstance(frame, pd.DataFrame):
@@ -34,12 +44,23 @@ class Columns:
         self._excused: dict[str, np.ndarray] = {}
         positions = {}
         for role, header in wanted.items():
-            choices = usual[role] if header is None else [header]
-            found = (_position(frame, choice) for choice in choices)
-            if (position := next((p for p in found if p is not None), None)) is not None:
+            if header is not None:
+                if (position := _position(frame, header)) is None:
+                    raise _missing(frame, role, header)
                 positions[role] = position
-            elif header is not None:
-                raise _missing(frame, role, header)
+        others = [i for i in range(frame.shape[1]) if i not in positions.values()]
+        unread = frame.iloc[:, others]
+        self.has_costs = any(_plain(name) in ("cost", "costs") for name in unread.columns)
+        self.holds_costs = False
+        if wanted["reward"] is None:
+            for header in ("reward", "rewards", "cost", "costs"):
+                if (position := _position(unread, header)) is not None:
+                    positions["reward"] = others[position]
+                    self.holds_costs = header.startswith("cost")
+                    break
+        if wanted["ended"] is None and (position := _ending(unread)) is not None:
+            positions["ended"] = others[position]
+        self._unread = frame.iloc[:, [i for i in others if i not in positions.values()]]
         self._headers = {role: frame.columns[position] for role, position in positions.items()}
         self._cells = {role: _tidy(frame.iloc[:, position]) for role, position in positions.items()}
 
@@ -52,6 +73,38 @@ class Columns:
 
     def __contains__(self, role: str) -> bool:
         return role in self._cells
+
+    def refuse_unread_numbers(self) -> None:
+        """Raise if the rewards, which have no column, might be under some other header."""
+        for header, cells in self._unread.items():
+            saved_index = header == "Unnamed: 0"
+            if not saved_index and cells.dropna().astype(str).str.contains(r"\d").any():
+                raise ValueError(
+                    f"the table has no column 'reward' or 'cost', but {header!r} holds numbers; "
+                    f"name the right column, as in reward={header!r}, and add minimize=True if it "
+                    "holds costs; if nothing is paid, pass table.assign(reward=0)"
+                )
+
+    def refuse_stray_rows(self) -> None:
+        """Raise for a row of units, totals or notes, which spreadsheets put around the data."""
+        state, action, reached = (self._cells[x] for x in ("state", "action", "next_state"))
+        amounts = [self._cells[x].iloc[0] for x in ("probability", "reward") if x in self]
+        only_text = np.isnan([*map(_number, amounts)]).all() and str in map(type, amounts)
+        if only_text and len(state) > 1 and _is_alone(state, 0) and _is_alone(action, 0):
+            text = next(cell for cell in amounts if isinstance(cell, str))
+            if not re.fullmatch(_WITH_COMMA, text):
+                raise ValueError(
+                    f"{self.row(0)} has {text!r} in place of a number; if it is a row of units or "
+                    "a second header, leave it out, for instance with skiprows=[1] in read_csv"
+                )
+        stray = (action.isna() & reached.isna()).to_numpy().copy()
+        if re.fullmatch(r"(grand)?(total|sum)s?", _plain(state.iloc[-1])):
+            stray[-1] |= _is_alone(state, -1) and _is_alone(action, -1) and _is_alone(reached, -1)
+        for position in np.flatnonzero(stray)[:1]:
+            raise ValueError(
+                f"{self.row(position)} is not a step from a state by an action to a next state; "
+                "if it is a row of totals, a note or a terminal state, leave it out of the table"
+            )
 
     def row(self, position: int) -> str:
         """Words for a row, by its label in the DataFrame's index."""
@@ -87,17 +140,16 @@ class Columns:
         codes, distinct = pd.factorize(cells.astype(object))
         parsed = np.array([_number(cell) for cell in distinct])[codes]
         for position in np.flatnonzero(np.isnan(parsed))[:1]:
-            comma = re.fullmatch(r"[-+]?[\d.]*,[\d.,]+", str(cells.iloc[position]))
+            comma = re.fullmatch(_WITH_COMMA, str(cells.iloc[position]))
             hint = "; tell pandas what the comma means, with decimal=',' or thousands=','"
             self.refuse(role, np.isnan(parsed), f"which is not a number{hint if comma else ''}")
         return parsed
 
     def flags(self, role: str) -> np.ndarray:
-        cells = self._filled(role)
-        if cells.dtype.kind not in "biuf":
-            cells = cells.astype(str).str.lower().str.removesuffix(".0").map(_FLAGS)
-        self.refuse(role, ~cells.astype(float).isin((0, 1)), "which is neither true nor false")
-        return cells.to_numpy(bool)
+        flags = _as_flags(self._filled(role, "; fill its blanks with False if they mean that"))
+        problem = "which is neither true nor false; drop the column if it does not mark endings"
+        self.refuse(role, np.isnan(flags), problem)
+        return flags.astype(bool)
 
     def numbered(self, *roles: str) -> tuple[list[Hashable], list[np.ndarray]]:
         """The labels that these columns share, and each column as positions among them.
@@ -129,11 +181,16 @@ class Columns:
             x for role in own if self._cells[role].dtype.kind in "iuf" for x in own[role]
         }:
             own = {role: self._matched(role, own[role], codes[role], parsed) for role in own}
-        labels = list(dict.fromkeys(label for found in own.values() for label in found))
-        if all(issubclass(kind, numbers.Real) for kind in set(map(type, labels))):
-            labels.sort()
-        number = {label: position for position, label in enumerate(labels)}
-        return labels, [[*map(number.get, found)] for found in own.values()]
+        keys = [list(map(normal_form, found)) for found in own.values()]
+        # The first spelling stays, so that the user's own text finds it in a pandas index.
+        spellings: dict[Any, Any] = {}
+        for found, normal in zip(own.values(), keys, strict=True):
+            spellings = dict(zip(reversed(normal), reversed(found), strict=True)) | spellings
+        order: list[Any] = list(dict.fromkeys(key for normal in keys for key in normal))
+        if all(issubclass(kind, numbers.Real) for kind in set(map(type, order))):
+            order.sort()
+        number = {key: position for position, key in enumerate(order)}
+        return [spellings[key] for key in order], [[*map(number.get, normal)] for normal in keys]
 
     def _matched(self, role: str, labels: list, codes: np.ndarray, parsed: set) -> list:
         """pandas reads 1, 2 as numbers in one column and 1, 2, end as text in the next."""
@@ -152,7 +209,7 @@ class Columns:
 
 def _plain(header: Hashable) -> str:
     """'Next State', 'next-state' and 'nextState' are one header."""
-    return re.sub(r"[\W_]", "", str(header)).casefold()
+    return re.sub(r"[\W_]", "", str(normal_form(header))).casefold()
 
 
 def _position(frame: Any, header: Hashable) -> int | None:
@@ -168,6 +225,50 @@ def _position(frame: Any, header: Hashable) -> int | None:
         listed = " and ".join(repr(headers[i]) for i in found)
         raise ValueError(f"columns {listed} could both be {header!r}; drop or rename one")
     return found[0]
+
+
+def _ending(frame: Any) -> int | None:
+    """The position of the column that marks endings. Ignoring it would let episodes run on."""
+    headers = list(frame.columns)
+    usual = [i for i, name in enumerate(headers) if _ENDING.fullmatch(_plain(name))]
+    flags = {i: _as_flags(_tidy(frame.iloc[:, i])) for i in usual}
+    usual = [i for i in usual if not np.isnan(flags[i]).all()] or usual
+    # Beside another flag, "done" also covers the episodes that were only cut short.
+    usual = [i for i in usual if "done" not in _plain(headers[i])] or usual
+    for i in usual[1:]:
+        if not np.array_equal(flags[usual[0]], flags[i], equal_nan=True):
+            raise ValueError(
+                f"columns {headers[usual[0]]!r} and {headers[i]!r} could both mark the end of an "
+                "episode, and they differ; name the one that does with ended=..."
+            )
+    if usual:
+        return _position(frame, headers[usual[0]])
+    for header, cells in frame.items():
+        words = {x.lower() for x in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(header))}
+        # "last_action" and "final_reward" may hold nothing but 0 and 1.
+        if any(map(_LIKE_AN_ENDING.fullmatch, words)) and not words & {"action", "reward", "cost"}:
+            filled = _tidy(cells.dropna().astype(str)).dropna()
+            if len(filled) and not np.isnan(_as_flags(filled)).any():
+                raise ValueError(
+                    f"column {header!r} looks as if it marks the end of an episode; pass "
+                    f"ended={header!r} if it is true there, add its opposite as a column 'ended' "
+                    "if it is false there, or drop it if it means something else"
+                )
+    return None
+
+
+def _as_flags(cells: Any) -> np.ndarray:
+    """1 for true, 0 for false, and NaN for anything else."""
+    if cells.dtype.kind not in "biuf":
+        cells = cells.astype(str).str.lower().str.removesuffix(".0").map(_FLAGS)
+    flags = cells.astype(float).to_numpy()
+    return np.where((flags == 0) | (flags == 1), flags, np.nan)
+
+
+def _is_alone(cells: Any, position: int) -> bool:
+    """Whether this cell is blank, or no other in its column is like it."""
+    cell = cells.iloc[[position]]
+    return bool(cell.isna().all() or cells.isin(cell).sum() == 1)
 
 
 def _missing(frame: Any, role: str, header: Hashable) -> ValueError:

@@ -1,13 +1,21 @@
 """Models from the ``P`` tables of Gymnasium environments, and environments from models."""
 
 import itertools
+import numbers
 import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxdp.interop.outcomes import Outcomes, build_model, faulty_pair
+from jaxdp.interop.outcomes import (
+    Outcomes,
+    build_model,
+    faulty_sums,
+    first_bad_sum,
+    infinity_rule,
+    without_remainders,
+)
 from jaxdp.models import MDP, DenseMDP, SparseMDP
 from jaxdp.models.arrays import Array
 from jaxdp.models.normalise import is_state
@@ -28,7 +36,9 @@ _HARMLESS = (
 )
 
 
-def from_gymnasium(env: Any, discount: Array) -> DenseMDP | SparseMDP:
+def from_gymnasium(
+    env: Any, discount: Array, *, normalize: bool = False, minimize: bool = False
+) -> DenseMDP | SparseMDP:
     """The model of an environment that has a ``P`` table, or the batch of a list of them.
 
     ``P[state][action]`` lists (probability, next state, reward, terminated). States and actions
@@ -36,16 +46,22 @@ def from_gymnasium(env: Any, discount: Array) -> DenseMDP | SparseMDP:
     Nothing is earned after ``terminated``. A time limit is no part of the model.
 
     Args:
-        env: one environment, or B of them.
+        env: one environment or its table ``P``, or a list of B of them.
         discount: ``[...]``; for a list it broadcasts against ``[B]``.
+        normalize: divide the probabilities of each state and action by their sum. Those that miss
+            1 only because they are rounded to three or more decimals are rescaled anyway.
+        minimize: the rewards in ``P`` are costs.
+
+    >>> from_gymnasium({0: {0: [(1.0, 0, 1.0, False)]}}, 0.9).num_states
+    1
     """
-    if hasattr(env, "P") or isinstance(env, str | Mapping) or not isinstance(env, Iterable):
-        outcomes, size, num_actions = _outcomes(_table(env))
-        return build_model(outcomes, outcomes.terminal(size), num_actions, discount)
+    if hasattr(env, "P") or _is_table(env) or isinstance(env, str) or not isinstance(env, Iterable):
+        outcomes, size, num_actions = _outcomes(_table(env), normalize, minimize)
+        return build_model(outcomes, outcomes.terminal(size), num_actions, discount, minimize)
     members = []
     for number, member in enumerate(env):
         try:
-            members.append(_outcomes(_table(member)))
+            members.append(_outcomes(_table(member), normalize, minimize))
         except (TypeError, ValueError) as error:
             raise type(error)(f"environment {number}: {error}") from None
     if not members:
@@ -58,7 +74,7 @@ def from_gymnasium(env: Any, discount: Array) -> DenseMDP | SparseMDP:
         states=outcomes.states + offsets, successors=outcomes.successors + offsets
     )
     terminal = outcomes.terminal(len(parts) * size).reshape(-1, size)
-    return build_model(outcomes, terminal, max(counts), discount)
+    return build_model(outcomes, terminal, max(counts), discount, minimize)
 
 
 def to_gymnasium(mdp: MDP, start: Array | None = None) -> "gymnasium.Env":
@@ -75,8 +91,24 @@ def to_gymnasium(mdp: MDP, start: Array | None = None) -> "gymnasium.Env":
     return ModelEnv(mdp, start)
 
 
+def _is_table(item: object) -> bool:
+    """Whether this is a ``P``. A list is one if ``item[state][action][outcome][0]`` is a number."""
+
+    def parts(whole: Any) -> Iterable:
+        if isinstance(whole, Mapping):
+            return whole.values()
+        return whole if isinstance(whole, list | tuple) or getattr(whole, "ndim", 0) else ()
+
+    level: Iterable = [item]
+    for _ in range(4):
+        level = itertools.chain.from_iterable(map(parts, level))
+    return isinstance(item, Mapping) or isinstance(next(iter(level), None), numbers.Real)
+
+
 def _table(env: Any) -> Any:
     """The table that describes what ``env.step`` does."""
+    if not hasattr(env, "P") and _is_table(env):
+        return env
     if isinstance(env, str):
         raise TypeError(f"expected an environment, such as gymnasium.make({env!r})")
     gymnasium = sys.modules.get("gymnasium")  # if nobody imported it, this is none of its wrappers
@@ -89,7 +121,7 @@ def _table(env: Any) -> Any:
             )
         env = env.env
     if not hasattr(env, "P"):
-        hint = "; for a vector environment, pass env.envs" if hasattr(env, "num_envs") else ""
+        hint = "; for a vector environment, pass a list of single ones" * hasattr(env, "num_envs")
         raise TypeError(f"{type(env).__name__} has no transition table P{hint}")
     if getattr(env, "fickle_passenger", False) and getattr(env, "fickle_probability", 1) > 0:
         raise ValueError(
@@ -99,14 +131,17 @@ def _table(env: Any) -> Any:
     return env.P
 
 
-def _outcomes(table: Any) -> tuple[Outcomes, int, int]:
+def _outcomes(table: Any, normalize: bool, minimize: bool) -> tuple[Outcomes, int, int]:
     """The entries of the table, and the numbers of states and actions."""
     size = len(table)
     if isinstance(table, Mapping):
         for state in set(range(size)).difference(table):
             raise ValueError(f"P has no state {state}; its states must be 0 to {size - 1}")
     choices = [table[state] for state in range(size)]
-    choices = [own if isinstance(own, Mapping) else dict(enumerate(own)) for own in choices]
+    try:
+        choices = [own if isinstance(own, Mapping) else dict(enumerate(own)) for own in choices]
+    except TypeError:
+        raise ValueError("P[state] must be a dictionary or list of the state's actions") from None
     actions = list(itertools.chain.from_iterable(choices))
     for action in set(actions):
         if not isinstance(action, int | np.integer) or action < 0:
@@ -126,20 +161,33 @@ def _outcomes(table: Any) -> tuple[Outcomes, int, int]:
     states = np.repeat(np.arange(size), list(map(len, choices))).repeat(lengths)
     taken = np.array(actions, np.int64).repeat(lengths)
 
-    used = probabilities != 0
+    probabilities = without_remainders(probabilities)
+    used, (forbidding, rule) = probabilities != 0, infinity_rule(minimize)
     with np.errstate(invalid="ignore"):
         known = is_state(successors, size)
     for faulty, problem in (
-        (~(probabilities >= 0), "a probability cannot be negative or NaN"),
+        (
+            ~(probabilities >= 0) | np.isinf(probabilities),
+            "probabilities are finite and not negative",
+        ),
         (used & ~known, f"the states are 0 to {size - 1}"),
-        (used & ~(rewards < np.inf), "rewards must be finite"),
+        (used & ~np.isfinite(rewards) & (rewards != forbidding), rule),
     ):
         for at in np.flatnonzero(faulty)[:1]:
             raise ValueError(f"P[{states[at]}][{taken[at]}] lists {entries[at]}, but {problem}")
     successors = np.where(known, successors, 0).astype(np.int64)
     outcomes = Outcomes(states, taken, successors, probabilities, rewards, ended != 0)
     num_actions = int(max(actions)) + 1
-    if fault := faulty_pair(outcomes, num_actions):
-        at, total = fault
-        raise ValueError(f"P[{states[at]}][{taken[at]}] has probabilities that sum to {total:.9g}")
+    if fault := first_bad_sum(*faulty_sums(outcomes, num_actions), normalize):
+        at, problem = fault
+        raise ValueError(f"P[{states[at]}][{taken[at]}] has probabilities that {problem}")
+    stuck = np.bincount(states, minlength=size) == 0
+    if stuck.any():
+        for at in np.flatnonzero(used & ~outcomes.ended & stuck[successors])[:1]:
+            raise ValueError(
+                f"P[{states[at]}][{taken[at]}] lists {entries[at]}, but P[{successors[at]}] is "
+                "empty; give that state an action, or set terminated to True in this outcome"
+            )
+    for state in outcomes.without_an_action(num_actions)[:1]:
+        raise ValueError(f"P[{state}] forbids every action with {forbidding}; allow one")
     return outcomes, size, num_actions

@@ -8,6 +8,7 @@ from jaxdp.models import DenseMDP, SparseMDP
 from jaxdp.models.arrays import Array
 from jaxdp.models.packing import places_in_rows
 from jaxdp.models.ragged import tabulate
+from jaxdp.models.rounding import remainder_error, written_error
 from jaxdp.models.validation import INVALID, check_fits, classify_rows
 
 
@@ -49,8 +50,8 @@ class Outcomes(NamedTuple):
         return idle
 
     def without_an_action(self, num_actions: int) -> np.ndarray:
-        """The states in which a reward of -inf forbids every action."""
-        forbidding = (self.rewards == -np.inf) & (self.probabilities > 0)
+        """The states in which an infinite reward or cost forbids every action."""
+        forbidding = np.isinf(self.rewards) & (self.probabilities > 0)
         if not forbidding.any():
             return self.states[:0]
         pairs = self.pairs(num_actions)
@@ -59,9 +60,9 @@ class Outcomes(NamedTuple):
 
 
 def build_model(
-    outcomes: Outcomes, terminal: np.ndarray, num_actions: int, discount: Array
+    outcomes: Outcomes, terminal: np.ndarray, num_actions: int, discount: Array, minimize: bool
 ) -> DenseMDP | SparseMDP:
-    """The outcomes must have passed `faulty_pair`. A pair that has none is infeasible.
+    """Each pair's probabilities are divided by their sum. A pair that has none is infeasible.
 
     ``terminal`` is ``[S]``, or ``[B, S]`` for a batch in which member b's states start at b·S.
     """
@@ -94,6 +95,8 @@ def build_model(
         "feasible": None if (feasible | terminal[..., None]).all() else feasible,
         "episodic": not kept.all(),
     }
+    if minimize:
+        options["minimize"] = True
 
     lengths = np.bincount(pairs, minlength=size).reshape(-1, num_actions)
     paid = rewards[kept].astype(dtype) if by_transition else None
@@ -121,17 +124,44 @@ def _by_member(table: dict, count: int, num_states: int) -> dict:
     return table
 
 
-def faulty_pair(outcomes: Outcomes, num_actions: int) -> tuple[int, float] | None:
-    """An outcome whose state and action have probabilities that do not sum to 1, and their sum."""
-    pairs = outcomes.pairs(num_actions)
+def without_remainders(probabilities: np.ndarray) -> np.ndarray:
+    """With 0 for the entries that are negative only by rounding, like ``1 - 0.8 - 0.2``."""
+    negligible = (probabilities < 0) & (probabilities >= -remainder_error(probabilities.dtype))
+    return np.where(negligible, 0, probabilities) if negligible.any() else probabilities
+
+
+def faulty_sums(outcomes: Outcomes, num_actions: int) -> tuple[np.ndarray, np.ndarray]:
+    """The outcomes whose pair's probabilities miss 1 by more than rounding, and those sums."""
+    pairs, probabilities = outcomes.pairs(num_actions), outcomes.probabilities
     if pairs.max(initial=0) > 4 * len(pairs):  # most pairs are absent, and may be too many to count
         pairs = np.unique(pairs, return_inverse=True)[1]
-    counts = np.bincount(pairs)
-    mass = np.bincount(pairs, outcomes.probabilities)
-    kinds = classify_rows(mass, np.True_, counts, False, outcomes.probabilities.dtype)
-    for outcome in np.flatnonzero((kinds == INVALID)[pairs])[:1]:
-        return int(outcome), float(mass[pairs[outcome]])
+    counts, mass = np.bincount(pairs), np.bincount(pairs, probabilities)
+
+    def faulty(sums: np.ndarray) -> np.ndarray:
+        kinds = classify_rows(sums, np.True_, counts, False, probabilities.dtype)
+        return np.flatnonzero((kinds == INVALID)[pairs])
+
+    if len(found := faulty(mass)):
+        written = np.bincount(pairs[found], written_error(probabilities[found]), len(mass))
+        found = faulty(np.clip(1, mass - written, mass + written))
+    return found, mass[pairs[found]]
+
+
+def first_bad_sum(faulty: np.ndarray, sums: np.ndarray, normalize: bool) -> tuple[int, str] | None:
+    """The first of `faulty_sums` that must be refused, and words for its sum and the remedy."""
+    for at in np.flatnonzero((sums == 0) | (not normalize))[:1]:
+        remedy = "correct them, or pass normalize=True to divide them by their sum"
+        if sums[at] == 0:
+            remedy = "correct them, or leave the action out if it is not allowed there"
+        return int(faulty[at]), f"sum to {sums[at]:.9g}, not 1; {remedy}"
     return None
+
+
+def infinity_rule(minimize: bool) -> tuple[float, str]:
+    """The infinity that forbids an action, and words for why the other one is refused."""
+    if minimize:
+        return np.inf, "costs must be finite, or inf to forbid the action"
+    return -np.inf, "rewards must be finite, or -inf to forbid the action"
 
 
 def _repeats(numbers: np.ndarray) -> bool:

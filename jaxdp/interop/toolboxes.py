@@ -9,23 +9,36 @@ from jaxdp.models.arrays import Array, as_array, float_dtype
 from jaxdp.models.labels import Labels
 
 
-def from_quantecon(ddp: Any) -> DenseMDP | SparseMDP:
+def from_quantecon(
+    ddp: Any,
+    *,
+    terminal: Array | None = None,
+    feasible: Array | None = None,
+    episodic: bool = False,
+    normalize: bool = False,
+    minimize: bool = False,
+) -> DenseMDP | SparseMDP:
     """The model of a ``quantecon.markov.DiscreteDP``, with the same state and action numbers.
 
     The product form, ``R[S, A]`` and ``Q[S, A, S]``, gives a dense model. The form with L
     state-action pairs, ``R[L]`` and ``Q[L, S]``, gives a sparse one in which the pairs that are
     not listed are infeasible. ``state_values`` and ``action_values`` become the model's labels.
+
+    The keywords are those of `DenseMDP`. As in QuantEcon, -inf in ``R`` forbids an action, even if
+    ``minimize`` says that ``R`` holds costs.
     """
     if not all(hasattr(ddp, name) for name in ("R", "Q", "beta")):
         raise TypeError(f"expected a quantecon.markov.DiscreteDP, not {type(ddp).__name__}")
+    options = _options(terminal, feasible, episodic, normalize, minimize)
+    rewards = np.where(np.isneginf(ddp.R), np.inf, ddp.R) if minimize else ddp.R
     model: DenseMDP | SparseMDP
     if getattr(ddp, "s_indices", None) is None:
-        model = DenseMDP(ddp.Q, ddp.R, ddp.beta)
+        model = DenseMDP(ddp.Q, rewards, ddp.beta, **options)
     else:
         from scipy.sparse import csr_array
 
         pairs = {"states": ddp.s_indices, "actions": ddp.a_indices}
-        model = SparseMDP.from_scipy(csr_array(ddp.Q), ddp.R, ddp.beta, **pairs)
+        model = SparseMDP.from_scipy(csr_array(ddp.Q), rewards, ddp.beta, **pairs, **options)
     states = _names(getattr(ddp, "state_values", None), model.num_states)
     actions = _names(getattr(ddp, "action_values", None), model.num_actions)
     if states is None and actions is None:
@@ -33,6 +46,13 @@ def from_quantecon(ddp: Any) -> DenseMDP | SparseMDP:
     return model.with_labels(
         Labels(states or range(model.num_states), actions or range(model.num_actions))
     )
+
+
+def _options(
+    terminal: Array | None, feasible: Array | None, episodic: bool, normalize: bool, minimize: bool
+) -> dict[str, Any]:
+    flags = {"episodic": episodic, "normalize": normalize, "minimize": minimize}
+    return {"terminal": terminal, "feasible": feasible} | {x: True for x in flags if flags[x]}
 
 
 def _names(values: np.ndarray | None, count: int) -> list | None:
@@ -45,7 +65,17 @@ def _names(values: np.ndarray | None, count: int) -> list | None:
     return names if len(set(names)) == count else None
 
 
-def from_mdptoolbox(transitions: Any, rewards: Any, discount: Array) -> DenseMDP | SparseMDP:
+def from_mdptoolbox(
+    transitions: Any,
+    rewards: Any,
+    discount: Array,
+    *,
+    terminal: Array | None = None,
+    feasible: Array | None = None,
+    episodic: bool = False,
+    normalize: bool = False,
+    minimize: bool = False,
+) -> DenseMDP | SparseMDP:
     """The model of pymdptoolbox's ``(P, R)``. It is sparse if one of the matrices in ``P`` is.
 
     Args:
@@ -53,6 +83,8 @@ def from_mdptoolbox(transitions: Any, rewards: Any, discount: Array) -> DenseMDP
         rewards: ``[S]``, ``[S, A]``, ``[A, S, S]``, or a sequence of A matrices ``(S, S)``; any
             matrix may be sparse.
         discount: ``[...]``.
+        terminal, feasible, episodic, normalize, minimize: as in `DenseMDP`; ``feasible`` is
+            ``[S, A]``.
     """
     from scipy.sparse import csr_array, issparse
 
@@ -75,18 +107,20 @@ def from_mdptoolbox(transitions: Any, rewards: Any, discount: Array) -> DenseMDP
             f"or [A, S, S] = {[count, size, size]}"
         )
 
+    options = _options(terminal, feasible, episodic, normalize, minimize)
     if not any(map(issparse, matrices)):
         table = np.stack(matrices, axis=1)
         if payments is not None:
             rewards = np.stack([x.toarray() if issparse(x) else x for x in payments], axis=1)
         per: Any = ("state", "action", "transition")[rewards.ndim - 1]
-        return DenseMDP(table, rewards, discount, reward_per=per)
+        return DenseMDP(table, rewards, discount, reward_per=per, **options)
     matrices = [csr_array(matrix) for matrix in matrices]
     if payments is not None:
-        rewards = np.stack(list(map(_expected, matrices, payments)), axis=1)
+        pairs = zip(matrices, payments, strict=True)
+        rewards = np.stack([_expected(*pair, episodic and not normalize) for pair in pairs], axis=1)
         rewards = rewards.astype(float_dtype(*matrices, *payments))
     per = "state" if rewards.ndim == 1 else "action"
-    return SparseMDP.from_scipy(matrices, rewards, discount, reward_per=per)
+    return SparseMDP.from_scipy(matrices, rewards, discount, reward_per=per, **options)
 
 
 def _matrices(name: str, value: Any) -> list[Any] | None:
@@ -100,13 +134,17 @@ def _matrices(name: str, value: Any) -> list[Any] | None:
     return [matrix if issparse(matrix) else as_array(name, matrix) for matrix in value]
 
 
-def _expected(matrix: Any, payments: Any) -> np.ndarray:
+def _expected(matrix: Any, payments: Any, episodic: bool) -> np.ndarray:
     """Each row's mean payment. What an impossible transition pays is never read."""
     from scipy.sparse import csr_array, issparse
 
     entries = matrix.astype(np.float64).tocoo()
+    entries.data = np.maximum(entries.data, 0)
     entries.eliminate_zeros()
     if not entries.nnz:
         return np.zeros(matrix.shape[0])
     paid = (csr_array(payments) if issparse(payments) else payments)[entries.row, entries.col]
-    return np.bincount(entries.row, entries.data * paid, matrix.shape[0])
+    # The model rescales its rows, except for those whose remainder ends the episode.
+    mass = np.bincount(entries.row, entries.data)[entries.row]
+    weights = entries.data / (np.maximum(mass, 1) if episodic else mass)
+    return np.bincount(entries.row, weights * paid, matrix.shape[0])

@@ -1,7 +1,7 @@
 """Counting logged transitions, and the model that the counts imply."""
 
 import copy
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from scipy import sparse
@@ -13,19 +13,35 @@ from jaxdp.models.arrays import as_array, float_dtype, is_traced, private_copy
 from jaxdp.models.labels import Labels
 from jaxdp.models.ragged import tabulate
 from jaxdp.models.rows import Overflow, SparseRows
-from jaxdp.models.validation import as_mask, check_fits, check_usable, describe_row, first
+from jaxdp.models.validation import as_mask, check_fits, first
 
 # Widening a table of up to this many places costs less than compiling a solver for each width.
 _SMALL_TABLE = 1 << 16
+
+Untried = Literal["forbid", "uniform"]
 
 
 class Experience:
     """Counts of what followed each state and action. Immutable: `add` returns a new one.
 
-    ``a + b`` pools two. Memory is proportional to S·A plus the distinct transitions seen.
+    ``a + b`` pools two. Memory is proportional to S·A plus the distinct transitions seen. With
+    ``minimize=True`` the records' rewards are costs, and the estimated model minimises them.
+
+    >>> Experience(3, 2).add([0, 0], [1, 1], [0.0, 1.0], [1, 2]).visits.tolist()
+    [[0, 2], [0, 0], [0, 0]]
     """
 
-    def __init__(self, num_states: int, num_actions: int, labels: Labels | None = None) -> None:
+    minimize = False  # for pickles that lack the attribute
+
+    def __init__(
+        self,
+        num_states: int,
+        num_actions: int,
+        labels: Labels | None = None,
+        *,
+        minimize: bool = False,
+    ) -> None:
+        self.minimize = bool(minimize)
         self.num_states = static_count("num_states", num_states, 1)
         self.num_actions = static_count("num_actions", num_actions, 1)
         if labels is not None:
@@ -65,6 +81,8 @@ class Experience:
             return NotImplemented
         if self._transitions.shape != other._transitions.shape or self.labels != other.labels:
             raise ValueError(f"cannot pool {self} with {other}: their sizes or labels differ")
+        if self.minimize != other.minimize:
+            raise ValueError("cannot pool an experience of rewards with one of costs")
         return self._plus(other._transitions, other._endings, other._reward_sums, other._dtype)
 
     def _plus(
@@ -104,27 +122,48 @@ class Experience:
         feasible: Any = None,
         terminal: Any = None,
         bonus: Any = 0.0,
+        untried: Untried = "forbid",
     ) -> EstimatedMDP:
-        """The maximum-likelihood model. A pair never tried pays 0 and leads anywhere, evenly.
+        """The maximum-likelihood model: P(t | s, a) = n(s, a, t) / n(s, a), with the mean rewards.
 
         Args:
             discount: ``[...]``.
             smoothing: Laplace's α, added to the count of every next state.
             feasible: a mask ``[S, A]`` of the allowed actions.
             terminal: a mask ``[S]`` of states whose value is 0.
-            bonus: a number or ``[S, A]`` to add to the mean rewards.
+            bonus: a number or ``[S, A]`` to add to the mean rewards, or to take from mean costs.
+            untried: "forbid" rules out the actions that were never tried in a state, if an allowed
+                one was tried there. "uniform" keeps them, as a learner that explores must. An
+                untried action that remains pays 0 and leads to every state with equal probability.
         """
+        if untried not in ("forbid", "uniform"):
+            raise ValueError(f"untried must be 'forbid' or 'uniform', not {untried!r}")
         smoothing, shape = checked_smoothing(smoothing), (self.num_states, self.num_actions)
         dtype, visits = np.dtype(np.float64) if self._dtype is None else self._dtype, self.visits
         rewards = self._by_pair(self._reward_sums) / np.maximum(visits, 1)
-        rewards += _table("bonus", bonus, shape) if np.ndim(bonus) else as_array("bonus", bonus)
+        bonus = _table("bonus", bonus, shape) if np.ndim(bonus) else as_array("bonus", bonus)
+        rewards = rewards - bonus if self.minimize else rewards + bonus
+        labels = self.labels
+        states, actions = (labels.states, labels.actions) if labels else map(range, shape)
         if index := first(~np.isfinite(rewards)):
-            raise ValueError(f"the mean reward plus bonus{describe_row(index)} is {rewards[index]}")
-        if feasible is not None:
-            feasible = as_mask("feasible", _table("feasible", feasible, shape)).astype(bool)
+            raise ValueError(
+                f"the mean reward with its bonus at state {states[index[0]]!r}, action "
+                f"{actions[index[1]]!r} is {rewards[index]}"
+            )
         if terminal is not None:
             terminal = as_mask("terminal", _table("terminal", terminal, shape[:1])).astype(bool)
-        check_usable(rewards, None, terminal, feasible, ValueError)
+        if feasible is not None:
+            feasible = as_mask("feasible", _table("feasible", feasible, shape)).astype(bool)
+            if index := first(~feasible.any(1) & (True if terminal is None else ~terminal)):
+                raise ValueError(
+                    f"state {states[index[0]]!r} has no feasible action; allow one, or pass the "
+                    "mask terminal=~feasible.any(1) if episodes end in such states"
+                )
+        if untried == "forbid" and not visits.all():
+            allowed = True if feasible is None else feasible
+            tried = (visits > 0) & allowed
+            feasible = np.where(tried.any(1, keepdims=True), tried, allowed)
+        options: dict[str, Any] = {"minimize": True} if self.minimize else {}
         lengths = self._by_pair(np.diff(self._transitions.indptr))
         model = EstimatedMDP._from_counts(
             _count_rows(self._transitions, lengths, dtype),
@@ -135,9 +174,36 @@ class Experience:
             terminal,
             smoothing,
             int(lengths.max()),
+            **options,
         )
         model._set_discount(discount, dtype, {})
         return model.with_labels(self.labels)
+
+    def to_arrays(self) -> dict[str, Any]:
+        """The entries of a saved experience, apart from its labels; docs/files.md lists them."""
+        seen = self._transitions.tocoo()
+        return {
+            "transitions": np.stack([*np.divmod(seen.row, self.num_actions), seen.col], axis=1),
+            "counts": seen.data,
+            "endings": self.endings,
+            "reward_sums": self._by_pair(self._reward_sums),
+            "minimize": self.minimize,
+        } | ({} if self._dtype is None else {"dtype": self._dtype.name})
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, Any], labels: Labels | None = None) -> Self:
+        """The inverse of `to_arrays`, which checks what it is given."""
+        endings, counts = arrays["endings"], arrays["counts"]
+        num_states, num_actions = endings.shape
+        empty = cls(num_states, num_actions, labels, minimize=bool(arrays["minimize"]))
+        sums = _table("reward_sums", arrays["reward_sums"], endings.shape)
+        if any(x.dtype.kind != "i" or (x < 0).any() for x in (endings, counts)):
+            raise ValueError("its counts must be integers of at least 0")
+        states, actions, reached = _table("transitions", arrays["transitions"], (len(counts), 3)).T
+        seen = read_records(num_states, num_actions, states, actions, 0, reached, False)
+        transitions = sparse.csr_array((counts, (seen.pairs, reached)), empty._transitions.shape)
+        dtype = float_dtype(np.zeros(0, str(arrays["dtype"]))) if "dtype" in arrays else None
+        return empty._plus(transitions, endings.ravel(), sums.ravel(), dtype)
 
     def __repr__(self) -> str:
         sizes = f"states={self.num_states}, actions={self.num_actions}"
@@ -157,10 +223,14 @@ def estimate_mdp(
     smoothing: float = 0.0,
     feasible: Any = None,
     terminal: Any = None,
+    untried: Untried = "forbid",
+    minimize: bool = False,
 ) -> EstimatedMDP:
     """The model that records ``[n]`` imply: `Experience.add`, then `Experience.to_mdp`."""
-    counts = Experience(num_states, num_actions).add(states, actions, rewards, next_states, ended)
-    return counts.to_mdp(discount, smoothing=smoothing, feasible=feasible, terminal=terminal)
+    counts = Experience(num_states, num_actions, minimize=minimize)
+    return counts.add(states, actions, rewards, next_states, ended).to_mdp(
+        discount, smoothing=smoothing, feasible=feasible, terminal=terminal, untried=untried
+    )
 
 
 def checked_smoothing(smoothing: Any) -> float:

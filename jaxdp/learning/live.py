@@ -37,12 +37,16 @@ def learn_live(
     experience = Experience(*sizes) if experience is None else experience
     if experience.visits.shape != sizes:
         raise ValueError(f"{experience} does not fit {sizes[0]} states and {sizes[1]} actions")
+    if experience.minimize:
+        raise ValueError("an environment pays rewards, but this experience holds costs")
     if any(map(np.ndim, (discount, *vars(checked_rule(exploration)).values()))):
         raise ValueError("one environment takes one discount and one exploration rule, not a batch")
 
     def plan(counts: Experience, values: Any, exploring: bool) -> tuple[Solution, np.ndarray]:
         bonus = exploration.bonus(counts.visits) if exploring else 0.0
-        estimate = counts.to_mdp(discount, smoothing=smoothing, feasible=feasible, bonus=bonus)
+        estimate = counts.to_mdp(
+            discount, smoothing=smoothing, feasible=feasible, bonus=bonus, untried="uniform"
+        )
         solution = planner(estimate, initial_values=values)
         return solution, np.asarray(q_values(estimate, solution.values))
 
