@@ -14,7 +14,7 @@ from jaxdp.models import MDP, DenseMDP, SparseMDP
 from jaxdp.models.arrays import is_traced
 from jaxdp.models.labels import Labels
 from jaxdp.solvers.solution import Solution
-from jaxdp.sweeps import SweepResult
+from jaxdp.sweeps import CHECKPOINT_KINDS, SweepResult, results_so_far
 
 Entries = dict[str, Any]
 
@@ -36,9 +36,14 @@ def save(path: archive.PathLike, item: Any) -> None:
 
 
 def load(path: archive.PathLike) -> Any:
-    """What `save` wrote. A truncated, damaged, foreign or newer file raises ``ValueError``."""
-    kind, entries = archive.read_any(path, tuple(_KINDS))
+    """What `save` wrote, or the results so far in a sweep's checkpoint.
+
+    A truncated, damaged, foreign or newer file raises ``ValueError``.
+    """
+    kind, entries = archive.read_any(path, (*_KINDS, *CHECKPOINT_KINDS))
     try:
+        if kind in CHECKPOINT_KINDS:
+            return results_so_far(kind, entries)
         return _KINDS[kind][2](entries)
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error

@@ -224,3 +224,8 @@ def test_a_model_of_costs_comes_back(path):
     loaded = jaxdp.load(path)
     assert loaded.minimize is True
     np.testing.assert_array_equal(loaded.rewards, dense().rewards)
+
+
+def test_a_sweep_checkpoint_opens_as_the_results_so_far():
+    result = jaxdp.load(FIXTURES / "sweep_checkpoint_dense_v1.npz")
+    np.testing.assert_allclose(result.sel(member=1)["values"], [26.244, 29.484, 33.484], atol=1e-3)

@@ -97,7 +97,7 @@ def _is_table(item: object) -> bool:
     def parts(whole: Any) -> Iterable:
         if isinstance(whole, Mapping):
             return whole.values()
-        return whole if isinstance(whole, list | tuple) or getattr(whole, "ndim", 0) else ()
+        return whole if isinstance(whole, list | tuple) or getattr(whole, "shape", None) else ()
 
     level: Iterable = [item]
     for _ in range(4):

@@ -150,7 +150,7 @@ def faulty_sums(outcomes: Outcomes, num_actions: int) -> tuple[np.ndarray, np.nd
 def first_bad_sum(faulty: np.ndarray, sums: np.ndarray, normalize: bool) -> tuple[int, str] | None:
     """The first of `faulty_sums` that must be refused, and words for its sum and the remedy."""
     for at in np.flatnonzero((sums == 0) | (not normalize))[:1]:
-        remedy = "correct them, or pass normalize=True to divide them by their sum"
+        remedy = "look for a missing or misspelt outcome, or pass normalize=True to rescale them"
         if sums[at] == 0:
             remedy = "correct them, or leave the action out if it is not allowed there"
         return int(faulty[at]), f"sum to {sums[at]:.9g}, not 1; {remedy}"
