@@ -1,15 +1,24 @@
 """Function models, against the tables that NumPy builds from the same formulas."""
 
+import copy
+import gc
+import pickle
+import subprocess
+import sys
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdp
 from jaxdp import FunctionMDP
-from jaxdp.models import generated
+from jaxdp.models import function, generated
 from jaxdp.models.process import TableProcess
+from jaxdp.models.rule import trace_rule
 
 S, A, K = 7, 3, 12
 VALUES = np.sqrt(np.arange(S))
@@ -224,3 +233,169 @@ def test_a_float32_model_keeps_its_globals_under_jit():
     price = 2
     values = jax.jit(lambda mdp: jaxdp.value_iteration(mdp).values)(mdp)
     np.testing.assert_allclose(values, [2], rtol=1e-4)
+
+
+def rule_paying(reward):
+    """The rule of a float64 model that stays put and pays ``reward(state)``. Nothing compiles."""
+    with jax.enable_x64(True):
+        step = {"step": lambda s, a, p: (s, 1.0, reward(s))}
+        return trace_rule(step, S, 1, False, None, np.dtype(float))[0]
+
+
+def rewards_of(mdp):
+    with jax.enable_x64(True):
+        return np.asarray(jax.jit(lambda m: m.process().block(np.arange(S)).rewards[:, 0])(mdp))
+
+
+PRICE = 1.0
+
+
+def sell(state, action, params):
+    return state, 1.0, PRICE
+
+
+def test_a_copy_keeps_its_answer_or_fails_loudly(monkeypatch):
+    mdp = FunctionMDP(sell, S, 1, 0.5)
+    stored = pickle.dumps(mdp)
+    assert_array_equal(rewards_of(pickle.loads(stored)), 1)
+    monkeypatch.setitem(globals(), "PRICE", 2.0)
+    assert_array_equal(rewards_of(copy.deepcopy(mdp)), 1)
+    loaded = pickle.loads(stored)
+    with pytest.raises(ValueError, match="step no longer computes what it did"):
+        rewards_of(loaded)
+
+
+def test_arrays_inside_an_inner_jit_count_and_are_copied():
+    table, scale = np.ones(S), np.array(1.0)
+
+    def step(state, action, params):
+        return state, 1.0, jax.jit(lambda s: jnp.asarray(table)[s] * scale)(state)
+
+    first = FunctionMDP(step, S, 1, 0.5)
+    table[:], scale[...] = 2, 3
+    assert_array_equal(rewards_of(FunctionMDP(step, S, 1, 0.5)), 6)
+    assert_array_equal(rewards_of(first), 1)
+
+
+def test_traced_values_that_are_closed_over_become_leaves():
+    def build(price):
+        paid = jax.jit(lambda s: price * s)
+        mdp = FunctionMDP(lambda s, a, p: (s, 1.0, paid(s) + p), S, 1, 0.5, np.float32(0))
+        return mdp.replace(params=np.float32(1))
+
+    batch = jax.vmap(build)(np.array([2, 3], np.float32))
+    assert_array_equal(rewards_of(batch[1]), 3 * np.arange(S) + 1)
+    assert_array_equal(
+        rewards_of(batch.replace(params=np.float32(0), batch_axes=0)[0]), 2 * np.arange(S)
+    )
+    slope = jax.jit(jax.grad(lambda price: lookahead(build(price).process()).sum()))(2.0)
+    assert slope == np.arange(S).sum()
+
+
+def test_widening_replays_the_float32_program():
+    def step(state, action, keep):
+        calls.append(state)
+        return jnp.floor(keep * state).astype(int), 1.0, 0.0
+
+    calls = []
+    mdp = FunctionMDP(step, 11, 1, 0.9, np.float32(0.7))
+    with jax.enable_x64(True):
+        block = jax.jit(lambda m: m.widened().process().block(np.array([10])))(mdp)
+    # In float64, ten times the float32 number 0.7 is just below 7.
+    assert block.rows.successors.item() == 7
+    assert block.rewards.dtype == np.float64
+    assert len(calls) == 1
+
+
+def test_integers_become_float64_in_a_float64_model():
+    def step(state, action, counts):
+        smooth = jnp.sqrt(state) * 0.1 + jnp.log(state + 1) + state.astype(float) / 7
+        return state, 1.0, smooth + state / 3 + counts[state] / 3
+
+    n = np.arange(S)
+    exact = np.sqrt(n) * 0.1 + np.log(n + 1) + n / 7 + 2 * n / 3
+    assert_allclose(rewards_of(FunctionMDP(step, S, 1, 0.5, n.astype(np.int32))), exact, rtol=1e-14)
+
+
+def test_float32_that_cannot_be_avoided_is_reported():
+    def needs_int32(state):
+        return lax.cond(state > 0, lambda: state, lambda: jnp.int32(1))
+
+    for integer in needs_int32, lambda state: jnp.arange(S, dtype=jnp.int32)[state]:
+        with pytest.warns(UserWarning, match=r"astype\(float\)"):
+            rule_paying(lambda state, integer=integer: integer(state) / 3)
+        advised = rule_paying(lambda state, integer=integer: integer(state).astype(float) / 3)
+        assert "f32" not in str(advised.step.program)
+
+
+@pytest.mark.filterwarnings("error")
+def test_float32_data_is_not_reported():
+    rule = rule_paying(lambda state: (np.ones(2, np.float32) * state).sum())
+    assert rule.step.program.out_avals[2].dtype == np.float64
+
+
+def elaborate(state, small=1e-300):
+    total = lax.scan(lambda c, x: (c + x * small, x), 0.0, VALUES)[0]
+    noise = jax.random.uniform(jax.random.fold_in(jax.random.key(0), state))
+    return jax.nn.relu(total) + jnp.searchsorted(VALUES, noise) + jnp.zeros(S).at[state].add(1)[0]
+
+
+def test_rules_are_compared_by_what_they_compute():
+    rule, same = rule_paying(elaborate), rule_paying(lambda state: elaborate(state))
+    assert rule.portable
+    assert (rule, hash(rule), repr(rule)) == (same, hash(same), repr(same))
+    other = rule_paying(lambda state: elaborate(state, np.nextafter(1e-300, 1).item()))
+    assert rule != other
+    assert rule.digest != other.digest
+    assert rule_paying(lambda s: s - 2 * s) != rule_paying(lambda s: 2 * s - s)
+
+
+@pytest.mark.slow
+def test_the_digest_is_the_same_in_another_process():
+    script = "from tests.test_models_function import *; print(rule_paying(elaborate).digest)"
+    shown = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
+    assert shown.decode().strip() == rule_paying(elaborate).digest
+
+
+def test_python_that_runs_later_is_compared_by_identity():
+    straight = jax.custom_jvp(lambda x: jnp.floor(x))
+    straight.defjvps(lambda tangent, result, x: tangent)
+    backward = jax.custom_vjp(lambda x: x)
+    backward.defvjp(lambda x: (x, None), lambda _, cotangent: (2 * cotangent,))
+
+    def on_host(x):
+        return jax.pure_callback(np.sqrt, jax.ShapeDtypeStruct((), float), x)
+
+    for opaque in straight, backward, on_host:
+        first, second = (rule_paying(lambda s, f=opaque: f(s * 1.0)) for _ in range(2))
+        assert first == copy.deepcopy(first) != second
+        assert first.digest == second.digest
+        assert not first.portable
+
+
+def test_a_derivative_attached_to_a_function_of_jax_counts():
+    def rule_with(slope):
+        floor = jax.custom_jvp(jnp.floor)
+        floor.defjvps(lambda tangent, result, x: slope * tangent)
+        return rule_paying(lambda state: floor(state * 1.0))
+
+    assert rule_with(1.0) != rule_with(2.0)
+
+
+def test_old_programs_are_let_go():
+    rule = rule_paying(lambda state: 0.125)
+    assert function.compiled(lambda rule, x: x + rule.width, rule)(1) == 2
+    held = weakref.ref(rule)
+    del rule
+    for number in range(function._jitted.cache_info().maxsize):
+        function.compiled(max, number)
+    gc.collect()
+    assert held() is None
+
+
+@pytest.mark.parametrize(
+    "reward", [lambda s: 1.0 if s else 0.0, lambda s: VALUES[s], lambda s: [1.0, 2.0][s]]
+)
+def test_python_control_flow_is_explained(reward):
+    with pytest.raises(TypeError, match=r"step uses .* jnp\.where.*jaxdp\.from_successors"):
+        rule_paying(reward)

@@ -11,7 +11,6 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxdp.execution.batch import Batch
-from jaxdp.execution.closures import without_closures
 from jaxdp.execution.members import absorbing_vmap, over_batch
 from jaxdp.execution.programs import nested
 from jaxdp.execution.traced import in_one_program, mesh_of
@@ -35,7 +34,6 @@ def with_derivative(
     ranks: dict[str, int],
 ) -> Solution:
     """``solve(mdp, arguments)``. Nothing more is traced unless a derivative is taken."""
-    mdp = without_closures(mdp)
     batch = Batch.of(mdp, [arguments], [ranks])
     # Concrete leaves stay concrete, and so do all under an eager `grad`: both keep the fast paths.
     places = [place for place, leaf in enumerate(batch.leaves) if is_traced(leaf)]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Self, TypeVar
 
 import jax
@@ -25,9 +25,9 @@ from jaxdp.models.base import MDP
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.generated import block_starts, block_states, generate, map_states
 from jaxdp.models.process import Process
-from jaxdp.models.reductions import fused_max
-from jaxdp.models.rule import Outcomes, Rule
-from jaxdp.models.snapshot import snapshot
+from jaxdp.models.reductions import SHORT_AXIS, fused_max
+from jaxdp.models.rule import Outcomes, Rule, trace_rule
+from jaxdp.models.snapshot import Closure, Inputs
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.validation import (
     COMPLETE,
@@ -46,7 +46,8 @@ T = TypeVar("T")
 class FunctionMDP(MDP):
     """An MDP, or a batch of them, given by a function of one state and action.
 
-    The functions are plain ``jax.numpy`` on int32 scalars. Solving takes O(S) memory.
+    The functions are plain ``jax.numpy`` on integer scalars. They are traced when the model is
+    built, and the model is what they return then, in its precision. Solving takes O(S) memory.
 
     Args:
         step: ``step(state, action, params)`` returns ``successors[K]``, ``probabilities[K]`` and
@@ -63,8 +64,9 @@ class FunctionMDP(MDP):
     _ARRAYS = ("_params", "_discount", "_complement")
     _STATIC = ("_rule", "_ranks", "maybe_undiscounted")
 
-    _params: Any
+    _params: Inputs
     _rule: Rule
+    #: For each leaf of `_params`, how many trailing axes belong to one member.
     _ranks: tuple[int, ...]
 
     def __init__(
@@ -80,7 +82,8 @@ class FunctionMDP(MDP):
         episodic: bool = False,
         batch_axes: Any = 0,
     ) -> None:
-        for name, function in ("step", step), ("terminal", terminal), ("feasible", feasible):
+        functions = {"step": step, "terminal": terminal, "feasible": feasible}
+        for name, function in functions.items():
             if not callable(function) and (function is not None or name == "step"):
                 raise ValueError(f"{name} must be a function, not {type(function).__name__}")
         num_states = check_num_states(_size("num_states", num_states))
@@ -88,15 +91,18 @@ class FunctionMDP(MDP):
         dtype = self._dtype_for(jax.tree.leaves(params), discount)
         with precision_of(dtype):
             self._set_params(params, batch_axes, dtype)
+            types = self._member_types().params
+            rule, captured = trace_rule(
+                functions, num_states, num_actions, bool(episodic), types, dtype
+            )
+            self._set_captured(rule, captured)
             self._set_discount(discount, dtype, self._batches())
-            index, types = jax.ShapeDtypeStruct((), np.int32), self._member_types()
-            step, feasible = (snapshot(each, index, index, types) for each in (step, feasible))
-            terminal = snapshot(terminal, index, types)
-            rule = Rule(step, terminal, feasible, num_states, num_actions, bool(episodic), dtype)
-            if tracing():  # the functions may hold traced values, which no cache should keep
-                self._set(_rule=rule.inspected(types))
+            if tracing():
+                self._set(_rule=rule)
             else:
-                self._set(_rule=_study.eval_shape(rule, types).rule)
+                leaves, structure = jax.tree.flatten(self._member_types())
+                distinct = _distinct(rule, structure, tuple(leaves))
+                self._set(_rule=dataclasses.replace(rule, distinct=distinct))
                 self._check()
 
     def _set_params(self, params: Any, batch_axes: Any, dtype: np.dtype) -> None:
@@ -115,12 +121,20 @@ class FunctionMDP(MDP):
                 raise ValueError(f"{name} has shape {leaf.shape}, so not {count} batch axes")
             leaves.append(adopt(private_copy(leaf, _stored_type(name, leaf, dtype))))
             ranks.append(leaf.ndim - count)
-        self._set(_params=jax.tree.unflatten(structure, leaves), _ranks=tuple(ranks))
+        self._set(_params=Inputs(jax.tree.unflatten(structure, leaves), {}), _ranks=tuple(ranks))
+
+    def _set_captured(self, rule: Rule, captured: dict[str, list[jax.Array]]) -> None:
+        ranks = [
+            getattr(rule, name).program.in_avals[place].ndim
+            for name in sorted(captured)
+            for place in range(len(captured[name]))
+        ]
+        self._set(_params=self._params._replace(captured=captured), _ranks=(*self._ranks, *ranks))
 
     def _batches(self) -> dict[str, tuple[int, ...]]:
         named = zip(jax.tree.leaves_with_path(self._params), self._ranks, strict=True)
         return {
-            "params" + jax.tree_util.keystr(path): leaf.shape[: leaf.ndim - rank]
+            jax.tree_util.keystr(path).removeprefix("."): leaf.shape[: leaf.ndim - rank]
             for (path, leaf), rank in named
         }
 
@@ -136,7 +150,9 @@ class FunctionMDP(MDP):
 
     def _check(self) -> None:
         """Run every row once, to refuse a faulty one."""
-        faults = np.asarray(_first_faults(self._params, self._rule, self._ranks, self.dtype))
+        faults = np.asarray(
+            compiled(_first_faults, self._rule, self._ranks, self.dtype)(self._params)
+        )
         for member in np.argwhere(faults < self.num_states)[:1]:
             self._explain(tuple(member), int(faults[*member]))
 
@@ -147,7 +163,7 @@ class FunctionMDP(MDP):
         rewards = np.asarray(rule.payoffs(params, states, None, self.dtype)[0])
         # With finite rewards, only a faulty row can make a payoff NaN.
         unpaid = dataclasses.replace(
-            rule, step=lambda *at: (*rule.step(*at)[:2], 0.0), pays_by_outcome=False
+            rule, step=lambda *at: (*rule.step(*at)[:2], jnp.zeros(())), pays_by_outcome=False
         )
         kinds = np.where(
             np.isnan(unpaid.payoffs(params, states, None, self.dtype)[0]), INVALID, COMPLETE
@@ -176,7 +192,7 @@ class FunctionMDP(MDP):
 
     @property
     def params(self) -> Any:
-        return jax.tree.map(for_user, self._params)
+        return jax.tree.map(for_user, self._params.params)
 
     @property
     def sweep_entries(self) -> int:
@@ -186,14 +202,18 @@ class FunctionMDP(MDP):
         return [*self._ranks, 0, 0]
 
     def arguments(self) -> dict[str, Any]:
-        names = "step", "num_states", "num_actions", "terminal", "feasible", "episodic"
-        batches = self._batches()
+        rule, (params, captured), batches = self._rule, self._params, self._batches()
+        snapshots = {name: getattr(rule, name) for name in ("step", "terminal", "feasible")}
+        leaves, structure = jax.tree.flatten(params)
         return {
-            **{name: getattr(self._rule, name) for name in names},
+            **{name: f and Closure(f, captured.get(name, [])) for name, f in snapshots.items()},
+            "num_states": rule.num_states,
+            "num_actions": rule.num_actions,
+            "episodic": rule.episodic,
             "discount": self._own_discount(batches),
             "params": self.params,
             "batch_axes": jax.tree.unflatten(
-                jax.tree.structure(self._params), map(len, batches.values())
+                structure, [*map(len, batches.values())][: len(leaves)]
             ),
         }
 
@@ -233,7 +253,7 @@ class FunctionMDP(MDP):
         each = 4 + self.dtype.itemsize * (1 + rule.pays_by_outcome)
         check_fits("the sparse form", self._row_count() * rule.width * each)
         with precision_of(self.dtype):
-            found, ends = _tabulate(self._params, rule, self._ranks, self.dtype)
+            found, ends = compiled(_tabulate, rule, self._ranks, self.dtype)(self._params)
             table = SparseMDP(
                 found.successors,
                 found.probabilities,
@@ -296,63 +316,72 @@ def _map_members(function: Callable[[Any], T], params: Any, ranks: tuple[int, ..
     return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), results)
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Studied:
-    rule: Rule
+@functools.lru_cache(32)
+def _jitted(function: Callable[..., Any], static: tuple[Hashable, ...]) -> Callable[..., Any]:
+    return jax.jit(functools.partial(function, *static))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _study(rule: Rule, params: Any) -> _Studied:
-    """The rule with all that holds for any values of one member's ``params``.
-
-    This is only ever traced. JAX remembers the result as long as it does the compiled programs.
-    """
-    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
-    rule = rule.inspected(types)
-    if rule.may_merge(types):
-        rule = dataclasses.replace(rule, distinct=_count_distinct(rule, types))
-    return _Studied(rule)
+def compiled(function: Callable[..., T], *static: Hashable) -> Callable[..., T]:
+    """``function(*static, *arrays)`` as a program of the arrays. Only the latest few are kept."""
+    return _jitted(function, static)
 
 
-def _count_distinct(rule: Rule, types: Any) -> int:
-    """`Rule.distinct`, for successors that do not depend on the parameters."""
-
-    def of_row(found: Outcomes) -> Array:
-        differs = found.successors != found.successors[-1]
-        return jnp.where(differs, jnp.arange(rule.width, dtype=jnp.int32) + 2, 1).max()
-
-    def of_states(states: Array) -> Array:
-        params = jax.tree.map(jnp.zeros_like, types)
-        return rule.for_pairs(of_row, params, states, None).max()
-
-    with jax.core.eval_context():
-        return int(jax.jit(lambda: _for_each_block(of_states, rule).max())())
-
-
-def _for_each_block(function: Callable[[Array], Array], rule: Rule) -> Array:
+def _for_each_block(function: Callable[[Array], T], rule: Rule) -> T:
     starts, size = block_starts(rule, rule.num_actions * rule.width)
+    if size == rule.num_states:  # spares compiling a loop
+        return function(jnp.arange(size, dtype=jnp.int32))
     return lax.map(lambda start: function(block_states(start, size, rule.num_states)), starts)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _first_faults(params: Any, rule: Rule, ranks: tuple[int, ...], dtype: Any) -> Array:
+@functools.lru_cache(32)
+def _distinct(rule: Rule, structure: Any, types: tuple[jax.ShapeDtypeStruct, ...]) -> int:
+    """`Rule.distinct`, which holds for any values of the inputs and so is found once."""
+    if not _may_merge(rule, jax.tree.unflatten(structure, types)):
+        return rule.width
+    return int(compiled(_count_distinct, rule, structure, types)())
+
+
+def _may_merge(rule: Rule, params: Inputs) -> bool:
+    """Whether rows are long enough to gain, and ``params`` cannot move their successors."""
+    if rule.width <= SHORT_AXIS:
+        return False
+    index = jax.ShapeDtypeStruct((), np.int32)
+    two = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), params)
+    same_for_both = jax.vmap(lambda *at: rule.step(*at)[0], (None, None, 0), None, axis_size=2)
+    try:
+        jax.eval_shape(same_for_both, index, index, two)
+    except (ValueError, NotImplementedError):
+        return False
+    return True
+
+
+def _count_distinct(
+    rule: Rule, structure: Any, types: tuple[jax.ShapeDtypeStruct, ...]
+) -> jax.Array:
+    def of_row(found: Outcomes) -> jax.Array:
+        differs = found.successors != found.successors[-1]
+        return jnp.where(differs, jnp.arange(rule.width, dtype=jnp.int32) + 2, 1).max()
+
+    params = jax.tree.unflatten(structure, map(jnp.zeros_like, types))
+    return _for_each_block(lambda at: rule.for_pairs(of_row, params, at, None).max(), rule).max()
+
+
+def _first_faults(rule: Rule, ranks: tuple[int, ...], dtype: np.dtype, params: Inputs) -> jax.Array:
     """For each member, its first faulty state, or S if there is none."""
 
-    def among(params: Any, states: Array) -> Array:
+    def among(params: Inputs, states: jax.Array) -> jax.Array:
         # The best reward is finite unless one is NaN or +inf, or all are forbidden.
         sound = jnp.isfinite(fused_max(rule.payoffs(params, states, None, dtype)[0]))
         return jnp.where(sound, rule.num_states, states).min()
 
-    def member(params: Any) -> Array:
+    def member(params: Inputs) -> jax.Array:
         return _for_each_block(functools.partial(among, params), rule).min()
 
     return _map_members(member, params, ranks)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _tabulate(
-    params: Any, rule: Rule, ranks: tuple[int, ...], dtype: Any
+    rule: Rule, ranks: tuple[int, ...], dtype: np.dtype, params: Inputs
 ) -> tuple[Outcomes, Array | None]:
     def typed(found: Outcomes) -> Outcomes:
         probabilities = found.probabilities.astype(rule.source)

@@ -27,7 +27,7 @@ _TABLE_BYTES = 1 << 28
 def block_starts(rule: Rule, entries_each: int) -> tuple[Array, int]:
     """The first state of each block, and the blocks' common size."""
     num_states = rule.num_states
-    count = -(-num_states // max(1, (rule.block_entries or BLOCK_ENTRIES) // entries_each))
+    count = -(-num_states // max(1, BLOCK_ENTRIES // entries_each))
     size = -(-num_states // count)
     return jnp.arange(-(-num_states // size), dtype=jnp.int32) * size, size
 

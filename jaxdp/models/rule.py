@@ -1,6 +1,8 @@
 """A user's functions of one state and action, evaluated for many."""
 
 import dataclasses
+import functools
+import hashlib
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -8,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 
 from jaxdp.models.arrays import Array
 from jaxdp.models.base import cancellation_in_use
@@ -16,6 +17,7 @@ from jaxdp.models.normalise import is_state, normalise_in_jax
 from jaxdp.models.process import average_rewards, masked_rewards
 from jaxdp.models.reductions import SHORT_AXIS
 from jaxdp.models.rows import SparseRows
+from jaxdp.models.snapshot import Signature, Snapshot, equations, snapshot
 from jaxdp.models.validation import INVALID, LEAKING
 
 T = TypeVar("T")
@@ -33,9 +35,13 @@ class Outcomes(NamedTuple):
     feasible: Array | None  # []
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Rule:
-    """All of a function model that is not an array. Equal rules share compiled programs."""
+    """All of a function model that is not an array. Equal rules share compiled programs.
+
+    A model's functions are `Snapshot`s, which are compared by what they compute. Wherever a
+    method takes ``params``, it hands them to the functions unread: for snapshots they are `Inputs`.
+    """
 
     step: Callable[..., Any]
     terminal: Callable[..., Any] | None
@@ -52,69 +58,33 @@ class Rule:
     distinct: int = 0
     pays_by_outcome: bool = False
     costly: bool = False
-    #: How many outcomes are computed at once, if not the usual number.
-    block_entries: int | None = dataclasses.field(default=None, repr=False)
 
-    def inspected(self, params: Any) -> "Rule":
-        """This rule with what tracing tells of it, given the types of one member's ``params``."""
-        index = jax.ShapeDtypeStruct((), np.int32)
-        program, found = jax.make_jaxpr(self.outcomes, return_shape=True)(index, index, params)
-        if self.terminal is not None:
-            jax.eval_shape(self.ends, params, jax.ShapeDtypeStruct((1,), np.int32))
-        (width,), given = found.successors.shape, found.probabilities.dtype
-        narrower = jnp.issubdtype(given, jnp.floating) and given.itemsize < self.source.itemsize
-        return dataclasses.replace(
-            self,
-            source=given if narrower else self.source,
-            width=width,
-            distinct=width,
-            pays_by_outcome=found.rewards.ndim == 1,
-            costly=_is_costly(program.jaxpr),
-        )
+    @functools.cached_property
+    def digest(self) -> str:
+        """Covers what the functions compute and every other field. It is a key if `portable`."""
+        fields = [getattr(self, field.name) for field in dataclasses.fields(self)]
+        return hashlib.sha256(repr(fields).encode()).hexdigest()
 
-    def may_merge(self, params: Any) -> bool:
-        """Whether ``distinct`` is worth finding, and would hold for all values of ``params``."""
-        if self.width <= SHORT_AXIS:
-            return False
-        if not jax.tree.leaves(params):
-            return True
-        index = jax.ShapeDtypeStruct((), np.int32)
-        two = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), params)
-        same_for_both = jax.vmap(lambda *at: self.outcomes(*at).successors, (None, None, 0), None)
-        try:
-            jax.eval_shape(same_for_both, index, index, two)
-        except ValueError:
-            return False
-        return True
+    @property
+    def portable(self) -> bool:
+        """Whether equal digests mean equal rules, in this process and in any other."""
+        functions = self.step, self.terminal, self.feasible
+        return all(f is None or (isinstance(f, Snapshot) and f.portable) for f in functions)
+
+    def __repr__(self) -> str:
+        return f"Rule({self.digest})"
 
     def outcomes(self, state: Array, action: Array, params: Any) -> Outcomes:
-        """What the functions return for one pair, with its shapes checked."""
-        returned = self.step(state, action, params)
-        if not isinstance(returned, tuple | list) or len(returned) != 3:
-            raise ValueError("step must return three things: successors, probabilities and reward")
-        successors, probabilities, rewards = map(jnp.asarray, returned)
-        if successors.shape != probabilities.shape or successors.ndim > 1 or not successors.size:
-            raise ValueError(
-                f"step returned successors of shape {successors.shape} and probabilities of shape "
-                f"{probabilities.shape}; both must be [K]"
-            )
-        if rewards.shape not in ((), successors.shape):
-            raise ValueError(
-                f"step returned a reward of shape {rewards.shape}; "
-                f"it must be a scalar or [K] = {list(successors.shape)}"
-            )
-        if not jnp.issubdtype(successors.dtype, jnp.integer):
-            raise ValueError(f"step returned {successors.dtype} successors; they must be integers")
-        feasible = None
-        if self.feasible is not None:
-            feasible = _truth("feasible", self.feasible(state, action, params))
-        return Outcomes(successors.reshape(-1), probabilities.reshape(-1), rewards, feasible)
+        """What the functions return for one pair."""
+        successors, probabilities, rewards = self.step(state, action, params)
+        feasible = None if self.feasible is None else self.feasible(state, action, params)
+        return Outcomes(successors, probabilities, rewards, feasible)
 
     def ends(self, params: Any, states: Array) -> Array | None:
         """``[n] -> [n]``: which states are terminal."""
         if (terminal := self.terminal) is None:
             return None
-        return jax.vmap(lambda state: _truth("terminal", terminal(state, params)))(states)
+        return jax.vmap(lambda state: terminal(state, params))(states)
 
     def for_pairs(
         self, function: Callable[[Outcomes], T], params: Any, states: Array, actions: Array | None
@@ -187,16 +157,83 @@ def _average_many(weights: Array, rewards: Array) -> tuple[Array, Array]:
 _average_many.defjvp(lambda *at: jax.jvp(average_rewards, *at))
 
 
-def _truth(name: str, value: Any) -> Array:
-    value = jnp.asarray(value)
+def trace_rule(
+    functions: dict[str, Any],
+    num_states: int,
+    num_actions: int,
+    episodic: bool,
+    types: Any,
+    dtype: np.dtype,
+) -> tuple[Rule, dict[str, list[jax.Array]]]:
+    """The rule of ``step``, ``terminal`` and ``feasible``, and `Inputs.captured`.
+
+    ``types`` holds the shapes and types of one member's ``params``.
+    """
+    leaves, structure = jax.tree.flatten(types)
+    closures = {
+        name: snapshot(function, Signature(name, *_FORMS[name], tuple(leaves), structure, dtype))
+        for name, function in functions.items()
+        if function is not None
+    }
+    snapshots = {name: closure.snapshot for name, closure in closures.items()}
+    _, probabilities, rewards = snapshots["step"].program.out_avals
+    (width,), given = probabilities.shape, probabilities.dtype
+    per_pair = (each.program.jaxpr for name, each in snapshots.items() if name != "terminal")
+    rule = Rule(
+        snapshots["step"],
+        snapshots.get("terminal"),
+        snapshots.get("feasible"),
+        num_states,
+        num_actions,
+        episodic,
+        source=given if jnp.issubdtype(given, jnp.floating) else dtype,
+        width=width,
+        distinct=width,
+        pays_by_outcome=rewards.ndim == 1,
+        costly=any(_COSTLY.match(e.primitive.name) for each in per_pair for e in equations(each)),
+    )
+    return rule, {name: each.captured for name, each in closures.items() if each.captured}
+
+
+def _checked_step(returned: Any, dtype: np.dtype) -> tuple[jax.Array, ...]:
+    if not isinstance(returned, tuple | list) or len(returned) != 3:
+        raise ValueError("step must return three things: successors, probabilities and reward")
+    successors, probabilities, rewards = map(jnp.asarray, returned)
+    if successors.shape != probabilities.shape or successors.ndim > 1 or not successors.size:
+        raise ValueError(
+            f"step returned successors of shape {successors.shape} and probabilities of shape "
+            f"{probabilities.shape}; both must be [K]"
+        )
+    if rewards.shape not in ((), successors.shape):
+        raise ValueError(
+            f"step returned a reward of shape {rewards.shape}; "
+            f"it must be a scalar or [K] = {list(successors.shape)}"
+        )
+    if not jnp.issubdtype(successors.dtype, jnp.integer):
+        raise ValueError(f"step returned {successors.dtype} successors; they must be integers")
+    if probabilities.dtype.itemsize > dtype.itemsize:
+        probabilities = probabilities.astype(dtype)
+    return successors.reshape(-1), probabilities.reshape(-1), rewards.astype(dtype)
+
+
+def _checked_truth(name: str, returned: Any) -> jax.Array:
+    value = jnp.asarray(returned)
     if value.shape:
         raise ValueError(f"{name} must return one boolean, not an array of shape {value.shape}")
     return value.astype(bool)
 
 
-def _is_costly(program: Any) -> bool:
-    return any(
-        _COSTLY.match(equation.primitive.name)
-        or any(map(_is_costly, jaxprs_in_params(equation.params)))
-        for equation in program.eqns
-    )
+def _checked_terminal(returned: Any, dtype: np.dtype) -> jax.Array:
+    return _checked_truth("terminal", returned)
+
+
+def _checked_feasible(returned: Any, dtype: np.dtype) -> jax.Array:
+    return _checked_truth("feasible", returned)
+
+
+# `Signature.indices` and `Signature.check` of each function.
+_FORMS: dict[str, tuple[int, Callable[[Any, np.dtype], Any]]] = {
+    "step": (2, _checked_step),
+    "terminal": (1, _checked_terminal),
+    "feasible": (2, _checked_feasible),
+}
