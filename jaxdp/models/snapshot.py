@@ -116,11 +116,6 @@ class Closure:
         return self.snapshot.function(*arguments)
 
 
-def original(function: Any) -> Any:
-    function = function.snapshot if isinstance(function, Closure) else function
-    return function.function if isinstance(function, Snapshot) else function
-
-
 def snapshot(function: Callable[..., Any], signature: Signature) -> Closure:
     """``function`` traced for this signature, unless it already has been."""
     if isinstance(function, Closure):
