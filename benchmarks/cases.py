@@ -1,15 +1,13 @@
 """A benchmark case: plain NumPy arrays, from which jaxdp and each peer build their own model.
 
-Peers load this module in environments without this jaxdp, so it is imported only where it is used.
+Peers and whole scripts load this module, so jaxdp and SciPy are imported only where they are used.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
-import scipy.sparse
-import scipy.special
 
 # The number of trailing axes of each array that are not batch axes.
 RANKS = {
@@ -26,9 +24,9 @@ RANKS = {
 class Case:
     """One model, or a batch along one axis, and the error to reach.
 
-    The dynamics are `transitions`, or `successors` and `probabilities`, or a SciPy `matrix`, or
-    the settings of the `inventory` problem. Terminal states also loop and pay nothing, because the
-    peers have no other way to mark them.
+    The dynamics are `transitions`, or `successors` and `probabilities`, or the settings of the
+    `inventory` problem; only peers are given a SciPy `matrix`. Terminal states also loop and pay
+    nothing, because the peers have no other way to mark them.
     """
 
     discount: Any
@@ -43,6 +41,7 @@ class Case:
     terminal: Any = None
     criterion: Literal["discounted", "finite", "average", "total"] = "discounted"
     horizon: int | None = None
+    keywords: dict = field(default_factory=dict)  # more arguments of jaxdp's constructor
 
     @classmethod
     def of(cls, mdp: Any, **settings: Any) -> Self:
@@ -65,7 +64,6 @@ class Case:
     def model(self) -> Any:
         """Build the jaxdp model."""
         import jaxdp
-        import jaxdp.problems
 
         if self.inventory is not None:
             mdp = jaxdp.problems.perishable_inventory(**self.inventory, discount=self.discount)
@@ -73,23 +71,21 @@ class Case:
                 return mdp
             params = {key: np.asarray(x, self.inventory_dtype) for key, x in mdp.params.items()}
             return mdp.replace(params=params)
-        if self.matrix is not None:
-            return jaxdp.SparseMDP.from_scipy(self.matrix, self.rewards, self.discount)
+        keywords = {"terminal": self.terminal, **self.keywords}
         if self.transitions is not None:
-            return jaxdp.DenseMDP(
-                self.transitions, self.rewards, self.discount, terminal=self.terminal
-            )
-        return jaxdp.SparseMDP(
-            self.successors, self.probabilities, self.rewards, self.discount, terminal=self.terminal
-        )
+            return jaxdp.DenseMDP(self.transitions, self.rewards, self.discount, **keywords)
+        rows = self.successors, self.probabilities
+        return jaxdp.SparseMDP(*rows, self.rewards, self.discount, **keywords)
+
+    def solve(self, solver: Any = None) -> Any:
+        """Build a new jaxdp model and solve it: what a user waits for."""
+        import jaxdp
+
+        return (solver or jaxdp.solve)(self.model(), tol=self.tol)
 
     @property
     def arrays(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in RANKS if getattr(self, name) is not None}
-
-    @property
-    def nbytes(self) -> int:
-        return sum(np.asarray(array).nbytes for array in self.arrays.values())
 
     @property
     def batched(self) -> dict[str, Any]:
@@ -127,11 +123,13 @@ class Case:
         table = replace(self, inventory=None, **inventory_table(**self.inventory))
         return table.astype(self.inventory_dtype)
 
-    def csr(self, merge: bool = True) -> scipy.sparse.csr_array:
+    def csr(self, merge: bool = True) -> Any:
         """Stored dynamics, in row `s·A + a`; a batch's blocks are stacked.
 
         `merge` adds up repeated successors and drops zeros.
         """
+        import scipy.sparse
+
         if self.matrix is not None:
             return self.matrix
         if self.transitions is not None:
@@ -148,17 +146,38 @@ class Case:
         return matrix
 
 
-def inventory_table(life: int, issue: str) -> dict[str, np.ndarray]:
+def garnet(*shape: int, **settings: Any) -> Case:
+    import jaxdp
+
+    return Case.of(jaxdp.problems.garnet(*shape, **settings))
+
+
+def full_rows(states: int, actions: int, seed: int = 0) -> Case:
+    """A random dense model in which no probability is zero."""
+    rng = np.random.default_rng(seed)
+    transitions = rng.random((states, actions, states))
+    transitions /= transitions.sum(-1, keepdims=True)
+    return Case(transitions=transitions, rewards=rng.random((states, actions)), discount=0.99)
+
+
+def inventory_table(max_order: int, life: int, issue: str, demand_mean: float) -> dict:
     """The perishable-inventory problem at its default costs, written again in NumPy."""
-    orders, demand = np.arange(11, dtype=np.int32), np.arange(101, dtype=np.int32)
-    chances = np.diff(scipy.special.gammainc(4.0, demand[:-1] + 0.5), prepend=0, append=1)
-    stock = np.indices((11,) * life, np.int32).reshape(life, -1, 1)  # [age, state, 1]
+    from scipy.special import gammainc
+
+    levels = max_order + 1
+    orders, demand = np.arange(levels, dtype=np.int32), np.arange(101, dtype=np.int32)
+    chances = np.diff(gammainc(4.0, (demand[:-1] + 0.5) * 4 / demand_mean), prepend=0, append=1)
+    # Every demand beyond the largest stock leaves the same state, so those outcomes are one.
+    last = min(life * max_order, 100)
+    unmet = (demand - np.arange(life * max_order + 1)[:, None]).clip(0) @ chances
+    demand, chances = demand[: last + 1], np.append(chances[:last], chances[last:].sum())
+    stock = np.indices((levels,) * life, np.int32).reshape(life, -1, 1)  # [age, state, 1]
     issued_first = stock[::-1].cumsum(0)[::-1] if issue == "fifo" else stock.cumsum(0)
     left = (issued_first - demand).clip(0, stock)  # [age, state, demand]
-    cost = 5 * (demand - stock.sum(0)).clip(0) + 7 * left[-1] + left[:-1].sum(0)
-    aged = np.ravel_multi_index(tuple(left[:-1]), (11,) * (life - 1)).astype(np.int32)
+    cost = 5 * unmet[stock.sum(0)[:, 0]] + (7 * left[-1] + left[:-1].sum(0)) @ chances
+    aged = np.ravel_multi_index(tuple(left[:-1]), (levels,) * (life - 1)).astype(np.int32)
     return {
-        "successors": orders[:, None] * 11 ** (life - 1) + aged[:, None],
+        "successors": orders[:, None] * levels ** (life - 1) + aged[:, None],
         "probabilities": chances,
-        "rewards": -(cost @ chances)[:, None] - 3.0 * orders,
+        "rewards": -cost[:, None] - 3.0 * orders,
     }

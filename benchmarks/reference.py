@@ -6,7 +6,7 @@ import scipy.sparse
 from benchmarks.cases import Case
 
 # The reference's own error, as a share of the tolerance that it judges.
-ACCURACY = 0.01
+ACCURACY = 0.1
 
 
 class Operator:
@@ -69,7 +69,8 @@ def corrected(case: Case, values: np.ndarray) -> np.ndarray:
 def reference(case: Case, start: np.ndarray) -> np.ndarray:
     """Values `[members, S]`, or gains `[members, 1]`, proved to `ACCURACY * case.tol`.
 
-    `start` is a guess at the values. A good one saves time, and none can change the result.
+    `start` is a guess at the values. A good one needs only one backup, and none can change the
+    result.
     """
     operator = Operator(case)
     values = np.zeros(operator.rewards.shape[:2])

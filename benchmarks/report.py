@@ -16,8 +16,6 @@ from typing import Any
 
 import jax
 
-from jaxdp.models.arrays import core_count
-
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"
 MARKED_TABLE = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end of table -->)", re.DOTALL)
@@ -36,17 +34,13 @@ def machine() -> dict:
     return {
         "date": datetime.date.today().isoformat(),
         "processor": name.group(1) if name else platform.machine(),
-        "cores": core_count(),
+        "cores": len(os.sched_getaffinity(0)),
         "memory": host_memory(),
         "device": jax.devices()[0].device_kind,
         "system": platform.system(),
         "versions": {"Python": platform.python_version()}
         | {package: installed[package] for package in packages if package in installed},
     }
-
-
-def suite_module(suite: str) -> ModuleType:
-    return importlib.import_module(f"benchmarks.{suite}")
 
 
 def succeeded(row: dict) -> bool:
@@ -67,15 +61,18 @@ def save(path: Path, record: dict) -> None:
     partial.replace(path)
 
 
-def provenance(record: dict) -> str:
-    """One sentence on how, where and with what a record was measured."""
-    host = record["machine"]
-    versions = ", ".join(f"{name} {version}" for name, version in host["versions"].items())
-    commands = " and ".join(f"`{command}`" for command in record["commands"])
-    device = "" if host["device"] == "cpu" else f", {host['device']}"
-    return (
-        f"Measured by {commands} on {host['date']}: {host['cores']} cores of {host['processor']}, "
-        f"{size(host['memory'])}{device}, {host['system']}; {versions}."
+def provenance(machines: list[dict]) -> str:
+    """One sentence for each distinct machine: when, where and with what it measured."""
+    hosts: dict[str, dict] = {}
+    for host in machines:
+        device = "" if host["device"] == "cpu" else f", {host['device']}"
+        name = f"{host['cores']} cores of {host['processor']}, {size(host['memory'])}{device}"
+        hosts.setdefault(f"{host['date']}, on {name}, {host['system']}", {}).update(
+            host["versions"]
+        )
+    return "\n\n".join(
+        f"Measured on {host}, with {', '.join(map(' '.join, versions.items()))}."
+        for host, versions in hosts.items()
     )
 
 
@@ -118,23 +115,27 @@ def figure_file(path: Path, inches: tuple[float, float]) -> Iterator[Any]:
     figure.savefig(path, dpi=100)
 
 
-def render(suite: str, record: dict, figures: Path) -> dict[str, str]:
+def render(suite: ModuleType, rows: list[dict], figures: Path) -> dict[str, str]:
     """Draw a suite's plots, if matplotlib is installed, and return its tables."""
-    module, rows = suite_module(suite), [row for row in record["rows"] if succeeded(row)]
-    if rows and hasattr(module, "plot") and importlib.util.find_spec("matplotlib"):
-        module.plot(rows, figures)
-    failed = ", ".join(row["name"] for row in record["rows"] if not succeeded(row))
-    note = provenance(record) + (f" Failed, and left out: {failed}." if failed else "")
-    return module.tables(rows) | {f"{suite}-machine": note}
+    good = [row for row in rows if succeeded(row)]
+    if good and hasattr(suite, "plot") and importlib.util.find_spec("matplotlib"):
+        suite.plot(good, figures)
+    tables = suite.tables(good)
+    if failed := ", ".join(row["name"] for row in rows if not succeeded(row)):
+        tables[next(iter(tables))] += f"\n\nFailed, and left out: {failed}."
+    return tables
 
 
-def fill_in(page: Path, tables: dict[str, str]) -> list[str]:
-    """Put each table between its markers. Returns the names of markers that have no table."""
+def fill_in(page: Path, tables: dict[str, str], introduction: str = "") -> None:
+    """Put each table between its markers. Tables without any get a section, above the method."""
     text = page.read_text(encoding="utf-8")
+    if new := [name for name in tables if f"<!-- table: {name} -->" not in text]:
+        markers = "".join(f"<!-- table: {name} -->\n<!-- end of table -->\n\n" for name in new)
+        before, heading, after = text.partition("## Method\n")
+        text = f"{before}## {introduction.strip()}\n\n{markers}{heading}{after}"
 
     def fill(match: re.Match) -> str:
         start, name, end = match.groups()
         return f"{start}\n{tables[name]}\n\n{end}" if name in tables else match.group()
 
     page.write_text(MARKED_TABLE.sub(fill, text), encoding="utf-8")
-    return [name for _, name, _ in MARKED_TABLE.findall(text) if name not in tables]

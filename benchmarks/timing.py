@@ -1,22 +1,32 @@
-"""Measuring time and memory."""
+"""Measuring time, in this process or in a new one."""
 
-import ctypes
 import gc
-import multiprocessing
-import re
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
+ROOT = Path(__file__).resolve().parents[1]
+SCRIPT = """
+import pickle, sys
+with open(sys.argv[1], "rb") as file:
+    call = pickle.load(file)
+with open(sys.argv[2], "wb") as file:
+    pickle.dump(call(), file)
+"""
 
 
-def timed(function: Callable[[], Any]) -> tuple[Any, float]:
+def timed(function: Callable, *arguments: Any, **options: Any) -> tuple[Any, float]:
     """The result of one call, and the seconds until it was ready."""
     start = time.perf_counter()
-    result = jax.block_until_ready(function())
+    result = function(*arguments, **options)
+    if jax := sys.modules.get("jax"):  # a peer's process must not pay for importing it
+        jax.block_until_ready(result)
     return result, time.perf_counter() - start
 
 
@@ -29,28 +39,19 @@ def best_time(function: Callable[[], Any], seconds: float = 1.0, at_least: int =
     return min(times)
 
 
-def in_fresh_process(function: Callable, *arguments: Any) -> Any:
-    """Call a module-level function in a new interpreter, with no caches and no memory in use."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def in_new_processes(call: Callable, runs: int, python: str = sys.executable) -> list[tuple]:
+    """The result of each of `runs` scripts that make a call, and its seconds from start to exit.
 
-
-def _linux_bytes(file: str, field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s*(\d+) kB", Path(file).read_text()).group(1))
-
-
-def resident_bytes() -> int:
-    """The memory that this process holds now (Linux only)."""
-    return _linux_bytes("/proc/self/status", "VmRSS")
-
-
-def peak_bytes() -> int:
-    """The most memory that this process has held since `reset_peak` (Linux only)."""
-    return _linux_bytes("/proc/self/status", "VmHWM")
-
-
-def reset_peak() -> None:
-    """Start a new peak. Freed memory goes back first, or its reuse would not count (glibc only)."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
+    They share a cache of jaxdp's compiled programs, which is empty for the first.
+    """
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    with tempfile.TemporaryDirectory() as folder:
+        given, result, outcomes = Path(folder, "call"), Path(folder, "result"), []
+        with given.open("wb") as file:
+            pickle.dump(call, file, protocol=5)
+        environment["JAXDP_CACHE"] = tempfile.mkdtemp(dir=folder)
+        command = [python, "-c", SCRIPT, given, result]
+        for _ in range(runs):
+            _, seconds = timed(subprocess.run, command, cwd=ROOT, env=environment, check=True)
+            outcomes.append((pickle.loads(result.read_bytes()), seconds))
+    return outcomes

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.race import against_peer
-from benchmarks.report import duration, figure_file, ratio, table
-from benchmarks.scaling import bandwidth_share, draw
+from benchmarks.report import duration, figure_file, ratio, size, table
 
 COLOURS = {"gpu": "tab:green", "cpu": "tab:blue"}
 
@@ -31,7 +32,9 @@ def _curves(rows: list[dict]) -> str:
             other = _baseline(point)
             largest = f"{point['size']:,} {row['varied']}"
             cells.append([row["label"], dtype, lane.upper(), largest, duration(point["seconds"])])
-            cells[-1].append(bandwidth_share(row))
+            speed = point["bytes"] / point["seconds"]
+            peak = max(speed, row["bandwidth"])  # the sweep is itself a measurement of it
+            cells[-1].append(f"{speed / peak:.0%} of {size(peak)}/s" if speed else "–")
             cells[-1].append(f"{other['name']}, {duration(other['seconds'])}" if other else "–")
     return table(["model", "type", "on", "largest", "its sweep", "bandwidth", "baseline"], cells)
 
@@ -68,7 +71,9 @@ def plot(rows: list[dict], folder: Path) -> None:
                 panels[name].set(title=row["label"], xlabel=row["varied"], ylabel="seconds a sweep")
                 style = "o-" if dtype == "float64" else "s--"
                 label = f"{lane.upper()}, {dtype}"
-                draw(panels[name], row["points"], style, color=COLOURS[lane], label=label)
+                points = np.array([[p["size"], p["seconds"]] for p in row["points"]])
+                panels[name].loglog(*points.T, style, color=COLOURS[lane], label=label)
+                panels[name].legend(fontsize="small")
         for position, lanes in enumerate(workloads.values()):
             for lane, row in lanes.items():
                 last.semilogx(row["solve"], position, "o", color=COLOURS[lane])

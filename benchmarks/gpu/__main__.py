@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks import gpu as page
 from benchmarks import report
 from benchmarks.gpu.jobs import Job, plan
 from benchmarks.peers import PeerError, Process
@@ -76,8 +77,7 @@ def main() -> None:
     }
     if not plans["gpu"]:
         sys.exit("no job's name starts that way; try check, curve, workload or baselines")
-    flags = ["--rehearse"] * rehearse + [f"--only {prefix}" for prefix in arguments.only or []]
-    record: dict = {"commands": [" ".join(["python -m benchmarks.gpu", *flags])], "rows": []}
+    record: dict = {"rows": []}
     lock = threading.Lock()
 
     def lane(name: str) -> None:
@@ -106,7 +106,7 @@ def main() -> None:
     finally:
         for process in workers.values():
             process.stop()
-    for name, text in report.render("gpu", record, out).items():
+    for name, text in report.render(page, record["rows"], out).items():
         print(f"\n### {name}\n\n{text}")
     if rehearse:
         print("\nA rehearsal: every figure above comes from the CPU.")

@@ -11,52 +11,27 @@ import jax
 import numpy as np
 
 import jaxdp
-from benchmarks import functions, scaling
+from benchmarks import functions
 from benchmarks.cases import Case
+from benchmarks.gpu.curves import Series, measure_series
+from benchmarks.gpu.throughput import Hashed, like_accelerator
 from benchmarks.peers import Peers, Setting
 from benchmarks.race import Options, check, time_peers
-from benchmarks.throughput import Hashed
+from benchmarks.suites.workloads import WORKLOADS
 from benchmarks.timing import best_time, timed
-from benchmarks.workloads import WORKLOADS
 from jaxdp import problems
-from jaxdp.execution.schedules import like_accelerator
 
 DTYPES = {"float32": np.float32, "float64": np.float64}
 DECADES = tuple(10**power for power in range(3, 9))
+DENSE, GENERATED = (100, 300, 1000, 4000, 16_000, 32_000, 48_000), (500, 2000, *DECADES[1:4])
+SPARSE, MEMBERS = Hashed("sparse", 0, outcomes=4), (8, 64, 4096, 65_536)
 # name: (the series, the seconds that it should need)
 CURVES = {
-    "dense": (
-        scaling.Series(
-            "dense", Hashed("dense", 0), "states", (100, 300, 1000, 4000, 16_000, 32_000, 48_000), 2
-        ),
-        14,
-    ),
-    "generated": (
-        scaling.Series(
-            "full rows from a function",
-            Hashed("function", 0),
-            "states",
-            (500, 2000, 10**4, 10**5, 10**6),
-            2,
-        ),
-        40,
-    ),
-    "sparse": (
-        scaling.Series("sparse", Hashed("sparse", 0, outcomes=4), "states", DECADES[1:], 1),
-        12,
-    ),
-    "local": (
-        scaling.Series(
-            "sparse, local", Hashed("sparse", 0, outcomes=4, reach=32), "states", DECADES[1:], 1
-        ),
-        12,
-    ),
-    "batch": (
-        scaling.Series(
-            "dense, 64 states", Hashed("dense", 64, 8), "members", (8, 64, 4096, 65_536), 1
-        ),
-        6,
-    ),
+    "dense": (Series("dense", Hashed("dense", 0), "states", DENSE), 14),
+    "generated": (Series("generated full rows", Hashed("function", 0), "states", GENERATED), 40),
+    "sparse": (Series("sparse", SPARSE, "states", DECADES[1:]), 12),
+    "local": (Series("sparse, local", replace(SPARSE, reach=32), "states", DECADES[1:]), 12),
+    "batch": (Series("dense, 64 states", Hashed("dense", 64, 8), "members", MEMBERS), 6),
 }
 
 
@@ -101,7 +76,7 @@ def curve(name: str, dtype: str, quick: bool, budget: float) -> dict:
     base = replace(series.base, dtype=DTYPES[dtype])
     series = replace(series, base=base, sizes=series.sizes[: 2 if quick else None])
     share = 0.2 if jax.default_backend() == "cpu" else 0.7
-    return scaling.measure_series(series, budget, quick, share, baseline=True)
+    return measure_series(series, budget, quick, share)
 
 
 @lru_cache(1)
@@ -122,7 +97,7 @@ def workload(name: str, dtype: str, quick: bool, budget: float) -> dict:
     case, truth = _case(name, dtype, quick)
     solve, seconds = partial(jaxdp.solve, tol=case.tol), min(0.5, budget / 20)
     mdp = case.model()
-    if like_accelerator(jax.default_backend()):
+    if like_accelerator():
         with jax.enable_x64(dtype == "float64"):
             mdp = jax.device_put(mdp, jax.devices()[0])
     solution, _ = timed(partial(solve, mdp))
@@ -147,11 +122,11 @@ def baselines(name: str, dtype: str, quick: bool, lane: str, pythons: tuple, bud
         wanted = ("QuantEcon", "mdpax")
         settings = [s for s in WORKLOADS[name].contenders if s.peer.startswith(wanted)]
     else:
-        settings = [Setting("plain JAX", "vi")]
+        settings = [Setting("JAX by hand", "vi")]
         if case.transitions is None:
             settings.append(Setting("mdpax", "vi", batch=2**14 if case.inventory else 2**20))
-    options = Options(quick, peers=_peers(pythons))
-    peers = time_peers(case, settings, truth, options, cap=budget, seconds=0.05)
+    options = Options(quick=True, peers=_peers(pythons))  # few repeats, to save time
+    peers = time_peers(case, settings, truth, options, cap=budget)
     return {"peers": peers, "versions": options.peers.versions}
 
 

@@ -1,17 +1,18 @@
 """Timing other solvers. Each is optional, and runs in a process of its own interpreter."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from benchmarks.cases import Case
-from benchmarks.peers.solvers import PEERS
+from benchmarks.peers.solvers import PEERS, solve_all
+from benchmarks.timing import ROOT, in_new_processes
 
-ROOT = Path(__file__).resolve().parents[2]
-# The checkout comes last on the path, so that the other package called jaxdp can be imported.
-START = "import sys; sys.path.append({!r}); from benchmarks.peers.worker import serve; serve({})"
+START = "from benchmarks.peers.worker import serve; serve({})"
 STDERR = 2
 PATIENCE = 120  # seconds, for anything but a solve
 
@@ -21,9 +22,10 @@ class Setting:
 
     def __init__(self, peer: str, method: str, **knobs: Any) -> None:
         self.peer, self.method, self.knobs = peer, method, knobs
+        self.needs_correction = PEERS[peer].needs_correction
 
     def __str__(self) -> str:
-        method = self.method.upper() if len(self.method) <= 3 else self.method.replace("_", " ")
+        method = self.method.upper() if len(self.method) <= 3 else self.method
         knobs = [key if value is True else f"{key}={value}" for key, value in self.knobs.items()]
         return " ".join([self.peer, method, *knobs])
 
@@ -44,15 +46,17 @@ class Process:
     """
 
     def __init__(self, python: str, setup: str = "") -> None:
-        self.python, self.setup = python, setup
+        self.python, self.setup = os.path.abspath(python), setup
         self.process: subprocess.Popen | None = None
         self.versions: dict[str, str | None] = {}
 
     def start(self) -> None:
         self.connection, theirs = multiprocessing.Pipe()
-        code = f"{self.setup}\n{START.format(str(ROOT), theirs.fileno())}"
-        command = [self.python, "-P", "-c", code]
-        self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdout=STDERR)
+        code = f"{self.setup}\n{START.format(theirs.fileno())}"
+        command = [self.python, "-c", code]
+        self.process = subprocess.Popen(
+            command, cwd=ROOT, pass_fds=[theirs.fileno()], stdout=STDERR
+        )
         theirs.close()
         self.case: Case | None = None
         self.versions.clear()
@@ -99,29 +103,41 @@ class Peers:
         self.processes = [Process(python) for python in [sys.executable, *pythons]]
         self.versions: dict[str, str] = {}  # of the peers that have run
 
+    def _find(self, peer: str) -> Process | None:
+        for process in self.processes:
+            if version := process.version(peer):
+                self.versions[PEERS[peer].package] = version
+                return process
+        return None
+
     def time(self, case: Case, setting: Setting, cap: float, seconds: float = 1.0) -> dict:
-        """Seconds to `solve` and `from_arrays`, with the `answer`; or why there is none.
+        """The `seconds` from arrays, those of the `solve` alone, and the `answer`; or why not.
 
         A solve that is stopped after `cap` seconds is marked `capped`. Runs are repeated until
         they have taken `seconds`.
         """
-        result = {"peer": str(setting)}
-        package = PEERS[setting.peer].package
+        result = {"peer": str(setting), "package": setting.peer}
         knobs = {"method": setting.method, **setting.knobs}
         try:
-            process = next((p for p in self.processes if p.version(setting.peer)), None)
-            if process is None:
+            if (process := self._find(setting.peer)) is None:
                 return result | {"failed": "not installed"}
-            label = "jaxdp (PyPI)" if package == "jaxdp" else package
-            self.versions[label] = process.version(setting.peer)
             if process.case is not case:
                 process.call("load", case)
                 process.case = case
             return result | process.call("measure", setting.peer, knobs, seconds, cap=cap)
         except TimeoutError:
-            return result | {"solve": cap, "from_arrays": cap, "capped": True}
+            return result | {"solve": cap, "seconds": cap, "capped": True}
         except PeerError as error:
             return result | {"failed": str(error)}
+
+    def script(self, case: Case, setting: Setting) -> tuple | None:
+        """The answer and the seconds of a whole script, once numba's cache has been filled."""
+        if (process := self._find(setting.peer)) is None:
+            return None
+        if PEERS[setting.peer].convert is Case.csr and case.successors is not None:
+            case = replace(case, matrix=case.csr(), successors=None, probabilities=None)
+        call = partial(solve_all, case, setting.peer, {"method": setting.method, **setting.knobs})
+        return in_new_processes(call, 1, process.python)[0]
 
     def close(self) -> None:
         for process in self.processes:

@@ -1,6 +1,5 @@
 """How each peer is called. A `build` function returns the solve, ready to be timed."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,8 +15,7 @@ NO_LIMIT = 10**7
 
 @dataclass(frozen=True)
 class Peer:
-    module: str  # what must be importable
-    package: str  # its name on PyPI
+    package: str  # its name, both to import and on PyPI
     convert: Callable[[Case], Any]  # dynamics into the peer's format; done once if they are shared
     build: Callable[..., Solve]
     needs_correction: bool = False  # its values are off by a constant, which is added for free
@@ -43,7 +41,6 @@ def quantecon(dynamics: Any, case: Case, method: str, k: int = 0) -> Solve:
     values, policy = case.probe
     return {
         "backup": lambda: model.bellman_operator(values),
-        "greedy": lambda: model.compute_greedy(values),
         "evaluate": lambda: model.evaluate_policy(policy),
         "stationary": lambda: model.controlled_mc(policy).stationary_distributions[0],
     }[method]
@@ -63,9 +60,7 @@ def nested_lists(case: Case) -> dict[str, list]:
     }
 
 
-def mdpsolver(
-    lists: dict, case: Case, method: str, k: int = 100, update: str = "standard", threads=False
-) -> Solve:
+def mdpsolver(lists: dict, case: Case, method: str, k: int = 100, threads: bool = False) -> Solve:
     import mdpsolver
 
     model = mdpsolver.model()
@@ -75,26 +70,8 @@ def mdpsolver(
 
     def solve() -> list:
         tolerance = case.tol * (2 if case.criterion == "average" else 1)
-        model.solve(method, tolerance, update, case.criterion, parIterLim=k, parallel=threads)
+        model.solve(method, tolerance, "standard", case.criterion, parIterLim=k, parallel=threads)
         return model.getValueVector()
-
-    return solve
-
-
-def mdptoolbox(by_action: np.ndarray, case: Case, method: str, k: int = 10) -> Solve:
-    from mdptoolbox import mdp
-
-    arguments = by_action, case.rewards, float(case.discount)
-    if method == "pi":
-        solver = mdp.PolicyIteration(*arguments)
-    elif method == "mpi":
-        solver = mdp.PolicyIterationModified(*arguments, 2 * case.tol, max_iter=k)
-    else:
-        solver = mdp.ValueIteration(*arguments, 2 * case.tol)
-
-    def solve() -> tuple:
-        solver.run()
-        return solver.V
 
     return solve
 
@@ -107,8 +84,9 @@ def mdpax_problem(case: Case) -> Any:
     from mdpax.problems import DeMoorSingleProductPerishable
 
     if case.inventory is not None:
-        life, issue = case.inventory["life"], case.inventory["issue"]
-        return DeMoorSingleProductPerishable(max_useful_life=life, issue_policy=issue)
+        names = {"life": "max_useful_life", "issue": "issue_policy"}
+        names |= {"max_order": "max_order_quantity", "demand_mean": "demand_gamma_mean"}
+        return DeMoorSingleProductPerishable(**{names[k]: x for k, x in case.inventory.items()})
     successors, probabilities, rewards = map(
         jax.numpy.asarray, (case.successors, case.probabilities, case.rewards)
     )
@@ -137,67 +115,54 @@ def mdpax_problem(case: Case) -> Any:
     return Table()
 
 
-def mdpax(problem: Any, case: Case, method: str, batch: int, k: int | None = None) -> Solve:
-    from mdpax import solvers
+def mdpax(problem: Any, case: Case, method: str, batch: int) -> Solve:
+    from mdpax.solvers import ValueIteration
 
-    kind = {
-        "vi": solvers.ValueIteration,
-        "pi": solvers.PolicyIteration,
-        "async": solvers.SemiAsyncValueIteration,
-        "rvi": solvers.RelativeValueIteration,
-    }[method]
-    options = {"max_batch_size": batch, "verbose": 0} | ({"max_eval_iter": k} if k else {})
-    solver = kind(problem, gamma=float(case.discount), epsilon=2 * case.tol, **options)
-    # Every solver object compiles afresh. Two iterations do that here, outside the warm timing.
+    options = {"max_batch_size": batch, "verbose": 0}
+    solver = ValueIteration(problem, gamma=float(case.discount), epsilon=2 * case.tol, **options)
+    # Every solver object compiles afresh. Two iterations do that here, as part of building.
     solver.solve(max_iterations=2)
     solver._initialize_solver_state_elements()
     return lambda: np.asarray(solver.solve(max_iterations=NO_LIMIT).values)
 
 
-def other_jaxdp_model(case: Case) -> Any:
-    import jax
+def plain_numpy(transitions: np.ndarray, case: Case, method: str) -> Solve:
+    """Policy iteration on a whole dense batch at once, dropping each member that has finished."""
 
-    jax.config.update("jax_enable_x64", True)
-    from jaxdp import MDP
+    def solve() -> np.ndarray:
+        members, states, _ = case.rewards.shape
+        rows, values = transitions.reshape(members, -1, states), np.zeros((members, states, 1))
+        live, policy = np.arange(members), case.rewards.argmax(-1)
+        while live.size:
+            chosen = live[:, None], np.arange(states), policy
+            system = np.eye(states) - case.discount * transitions[chosen]
+            values[live] = np.linalg.solve(system, case.rewards[chosen][..., None])
+            # Picking the live members out costs more than multiplying all, unless they are few.
+            few = 4 * live.size < members
+            future = rows[live] @ values[live] if few else (rows @ values)[live]
+            q_values = case.rewards[live] + case.discount * future.reshape(live.size, states, -1)
+            best = q_values.argmax(-1)
+            changed = (best != policy).any(-1)
+            live, policy = live[changed], best[changed]
+        return values[..., 0]
 
-    transition = jax.numpy.asarray(np.moveaxis(case.transitions, -3, -1))  # [B, A, next, S]
-    reward = jax.numpy.broadcast_to(case.rewards.swapaxes(-1, -2)[..., None], transition.shape)
-    zeros = jax.numpy.zeros(case.rewards.shape[:-1])
-    model = MDP(transition=transition, reward=reward, initial=zeros, terminal=zeros)
-    return jax.block_until_ready(model)
-
-
-@functools.cache
-def _other_jaxdp_solver(method: str, discount: float, tol: float) -> Callable:
-    import chex
-    import jax
-
-    import jaxdp
-
-    chex.disable_asserts()  # its checks on values cannot be traced
-
-    def solve(model):
-        if method == "pi":
-            planner = jaxdp.PolicyIteration(gamma=discount)
-            state = planner.init(model, jaxdp.greedy_map.q(jaxdp.reward.sa(model)))
-        else:
-            kind = jaxdp.ValueIteration if method == "vi" else jaxdp.RankOneValueIteration
-            planner = kind(gamma=discount)
-            state = planner.init(model)
-
-        def step(carry):
-            new = planner.update(model, carry[0])
-            return new, jax.numpy.ptp(new.v_val - carry[0].v_val)
-
-        threshold = 2 * tol * (1 - discount) / discount
-        return jax.lax.while_loop(lambda c: c[1] > threshold, step, (state, np.inf))[0].v_val
-
-    return jax.jit(jax.vmap(solve))
+    return solve
 
 
-def other_jaxdp(model: Any, case: Case, method: str) -> Solve:
-    solver = _other_jaxdp_solver(method, float(case.discount), case.tol)
-    return lambda: np.asarray(solver(model))
+def plain_scipy(matrix: Any, case: Case, method: str) -> Solve:
+    """Value iteration with the span stop, for many rewards on one sparse matrix."""
+
+    def solve() -> np.ndarray:
+        rewards = np.ascontiguousarray(np.moveaxis(case.rewards, 0, -1))  # [S, A, members]
+        scaled, values, span = case.discount * matrix, rewards.max(1), np.inf
+        while span > 2 * case.tol * (1 - case.discount) / case.discount:
+            q_values = (scaled @ values).reshape(rewards.shape)
+            q_values += rewards
+            values, last = q_values.max(1), values
+            span = np.ptp(values - last, axis=0).max()
+        return values.T
+
+    return solve
 
 
 def plain_arrays(case: Case) -> Any:
@@ -236,63 +201,29 @@ def plain_jax(arrays: dict, case: Case, method: str) -> Solve:
     return lambda: np.asarray(compiled(arrays))
 
 
-def storm_model(case: Case) -> Any:
-    from stormpy import datastructures, models
-
-    entries, (states, actions) = case.csr().tocoo(), case.rewards.shape
-    builder = datastructures.SparseMatrixBuilder[float](
-        *entries.shape, entries.nnz, has_custom_row_grouping=True, row_groups=states
-    )
-    groups = list(range(0, states * actions, actions))
-    builder.add_next_values(
-        entries.row.tolist(), entries.col.tolist(), entries.data.tolist(), groups
-    )
-    labels = models.StateLabeling(states)
-    for label, members in [("init", [0]), ("end", np.flatnonzero(case.terminal).tolist())]:
-        labels.add_label(label)
-        labels.set_states(label, datastructures.BitVector(states, members))
-    costs = models.SparseRewardModel[float](None, (-case.rewards).ravel().tolist())
-    components = models.SparseModelComponents[float](builder.build(), labels, {"cost": costs})
-    return models.SparseMdp[float](components)
-
-
-def storm(model: Any, case: Case, method: str) -> Solve:
-    import stormpy
-
-    environment = stormpy.environments.sound()
-    settings = environment.solver().min_max()
-    settings.method = getattr(stormpy.environments.MinMaxMethod, method.upper())
-    settings.precision = stormpy.Rational(case.tol)
-    settings.relative_termination_criterion = False
-    question = stormpy.parse_property('Rmin=? [F "end"]')
-    return lambda: (
-        -np.array(
-            stormpy.model_checking(
-                model, question, environment=environment
-            ).get_finite_value_vector()
-        )
-    )
-
-
 def _dense(case: Case) -> np.ndarray:
     return case.transitions
 
 
-def _by_action(case: Case) -> np.ndarray:
-    return np.ascontiguousarray(case.transitions.swapaxes(0, 1))
-
-
 PEERS = {
-    "QuantEcon dense": Peer("quantecon", "quantecon", _dense, quantecon),
-    "QuantEcon sparse": Peer("quantecon", "quantecon", Case.csr, quantecon),
-    "mdpsolver": Peer("mdpsolver", "mdpsolver", nested_lists, mdpsolver),
-    "pymdptoolbox": Peer("mdptoolbox", "pymdptoolbox", _by_action, mdptoolbox, True),
-    "mdpax": Peer("mdpax", "mdpax", mdpax_problem, mdpax, True, takes_functions=True),
-    "jaxdp 0.4 (PyPI)": Peer(
-        "jaxdp.planning", "jaxdp", other_jaxdp_model, other_jaxdp, True, takes_batches=True
-    ),
-    "plain JAX": Peer(
-        "jax", "jax", plain_arrays, plain_jax, True, takes_batches=True, takes_float32=True
-    ),
-    "Storm": Peer("stormpy", "stormpy", storm_model, storm),
+    "QuantEcon dense": Peer("quantecon", _dense, quantecon),
+    "QuantEcon sparse": Peer("quantecon", Case.csr, quantecon),
+    "QuantEcon, table by hand": Peer("quantecon", Case.csr, quantecon),
+    "mdpsolver": Peer("mdpsolver", nested_lists, mdpsolver),
+    "mdpax": Peer("mdpax", mdpax_problem, mdpax, True, takes_functions=True),
+    "NumPy by hand": Peer("numpy", _dense, plain_numpy, takes_batches=True),
+    "SciPy by hand": Peer("scipy", Case.csr, plain_scipy, True, takes_batches=True),
+    "JAX by hand": Peer("jax", plain_arrays, plain_jax, True, True, takes_float32=True),
 }
+
+
+def solve_all(case: Case, name: str, knobs: dict) -> np.ndarray:
+    """A peer's whole script: the values `[members, S]`."""
+    peer = PEERS[name]
+    if peer.takes_batches:
+        return peer.build(peer.convert(case), case, **knobs)()
+    case, data, values = case if peer.takes_functions else case.tabulated(), None, []
+    for member in map(case.member, range(case.num_members)):
+        data = peer.convert(member) if data is None or not case.shares_dynamics else data
+        values.append(peer.build(data, member, **knobs)())
+    return np.array(values)

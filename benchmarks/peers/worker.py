@@ -15,17 +15,11 @@ import numpy as np
 
 from benchmarks.cases import Case
 from benchmarks.peers.solvers import PEERS, Peer
-from benchmarks.reference import corrected
+from benchmarks.timing import timed
 
 # A loop over a large batch is timed on its leading members, and scaled.
-MIN_MEMBERS, MAX_MEMBERS, LOOP_SECONDS = 32, 512, 0.5
-LONG_RUN = 4.0  # seconds, beside which a warm-up makes no difference
-
-
-def timed(function: Callable, *arguments: Any, **options: Any) -> tuple[Any, float]:
-    start = time.perf_counter()
-    result = function(*arguments, **options)
-    return result, time.perf_counter() - start
+MIN_MEMBERS, MAX_MEMBERS, LOOP_SECONDS = 32, 512, 0.3
+LONG_RUN = 1.5  # seconds, beside which a warm-up makes no difference
 
 
 class Worker:
@@ -37,14 +31,15 @@ class Worker:
         """Import a peer and let it compile; None if it is not installed."""
         peer = PEERS[name]
         try:
-            importlib.import_module(peer.module)
+            importlib.import_module(peer.package)
         except ImportError:
             return None
-        if peer.module == "quantecon":
+        if peer.package == "quantecon":
             halves = np.full((2, 2, 2), 0.5)
             case = Case(transitions=halves, rewards=halves[0], discount=0.5, horizon=1)
-            for method in "vi", "mpi", "pi", "backward", "greedy", "stationary":
-                peer.build(peer.convert(case), case, method)()
+            for method in "vi", "mpi", "pi", "backward", "stationary":
+                for dynamics in halves, case.csr():
+                    peer.build(dynamics, case, method)()
         return importlib.metadata.version(peer.package)
 
     def run(self, function: Callable, *arguments: Any) -> Any:
@@ -59,8 +54,7 @@ class Worker:
     def measure(self, name: str, knobs: dict, seconds: float) -> dict:
         """The best of up to five runs within `seconds`, and of two unless the first is long."""
         peer, runs, start = PEERS[name], [], time.perf_counter()
-        second = np.inf if peer.takes_batches else max(seconds, LONG_RUN)  # their first compiles
-        for limit in np.inf, second, seconds, seconds, seconds:
+        for limit in np.inf, max(seconds, LONG_RUN), seconds, seconds, seconds:
             if time.perf_counter() - start > limit:
                 break
             gc.collect()
@@ -68,9 +62,7 @@ class Worker:
         solve, _, values = min(runs, key=lambda run: run[0])
         from_arrays = min(solving + building for solving, building, _ in runs)
         values = np.array(values).reshape(len(values), -1)
-        if peer.needs_correction or self.case.criterion == "average":
-            values = corrected(self.case.member(slice(len(values))), values)
-        return {"solve": solve, "from_arrays": from_arrays, "answer": values}
+        return {"solve": solve, "seconds": from_arrays, "answer": values}
 
     def _solve(self, solve: Callable, capped: bool) -> tuple[Any, float]:
         """Time a solve. If `capped`, the caller is told when it starts and ends, to stop it."""

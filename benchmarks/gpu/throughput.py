@@ -1,7 +1,7 @@
 """The time of one sweep and the speed of memory, on any device, and cheap models of any size."""
 
 import math
-from collections.abc import Callable
+import os
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -12,9 +12,14 @@ import numpy as np
 
 import jaxdp
 from benchmarks.report import host_memory
-from benchmarks.timing import best_time, timed
+from benchmarks.timing import best_time
 
 DISCOUNT = 0.9
+
+
+def like_accelerator() -> bool:
+    """Whether this is an accelerator, or a CPU that rehearses for one."""
+    return jax.default_backend() != "cpu" or os.environ.get("JAXDP_SCHEDULE") == "gpu"
 
 
 def device_memory(device: jax.Device) -> int:
@@ -108,12 +113,3 @@ class Hashed:
         pairs = np.arange(start * self.actions, stop * self.actions).reshape(-1, self.actions)
         successors, probabilities, rewards = self.rows(np, pairs)
         return (rewards + DISCOUNT * (probabilities * values[successors]).sum(-1)).max(-1)
-
-
-def sweep_time(
-    mdp: Any, values: Any, seconds: float, backup: Callable | None = None
-) -> tuple[np.ndarray, float]:
-    """One Bellman backup, and the shortest time that it takes once compiled."""
-    sweep = partial(backup or jaxdp.bellman_backup, mdp, values)
-    result, _ = timed(sweep)
-    return np.asarray(result), best_time(sweep, seconds)

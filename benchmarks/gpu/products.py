@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.throughput import DISCOUNT, Hashed
+from benchmarks.gpu.throughput import DISCOUNT, Hashed
 from benchmarks.timing import best_time
 
 

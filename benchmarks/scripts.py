@@ -1,0 +1,19 @@
+"""What new processes run. Nothing slow is imported at the top, so that each pays for its own."""
+
+import importlib
+
+import numpy as np
+
+from benchmarks.cases import Case
+from benchmarks.timing import timed
+
+
+def import_time() -> float:
+    importlib.import_module("jax")
+    return timed(importlib.import_module, "jaxdp")[1]
+
+
+def solve_each(cases: list[Case]) -> list[tuple[np.ndarray, float]]:
+    """Build and solve each case with jaxdp: its values, and the seconds that this took."""
+    importlib.import_module("jaxdp")
+    return [timed(lambda case: np.asarray(case.solve().values), case) for case in cases]
