@@ -10,7 +10,7 @@ import scipy.special
 
 import jaxdp
 from benchmarks.cases import full_rows, garnet
-from benchmarks.peers import Setting
+from benchmarks.peers import Setting, mpi
 from benchmarks.reference import Operator, judge, reference
 
 DISCOUNT, HORIZON, TEMPERATURE, STEPS, EPISODES = 0.9, 20, 0.5, 200, 1000
@@ -122,7 +122,7 @@ QUESTIONS = {
         lambda mdp, tol, **_: jaxdp.relative_value_iteration(mdp, tol=tol).gain,
         lambda subject: subject.optimum(criterion="average", discount=1.0),
         SPARSE,
-        lambda form: [Setting("mdpsolver", "mpi", k=3, threads=True)],
+        lambda form: [*mpi("mdpsolver", 3), *mpi("mdpsolver", 3, threads=True)],
     ),
     "soft_value_iteration": Question(
         lambda mdp, tol, **_: jaxdp.soft_value_iteration(mdp, TEMPERATURE, tol=tol).values,

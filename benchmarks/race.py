@@ -1,5 +1,6 @@
 """Timing jaxdp and the peers on one case, checking every answer, and comparing the times."""
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -47,6 +48,8 @@ def time_peers(
         results.append(result := options.peers.time(case, setting, cap, options.seconds))
         if "answer" in result:
             result |= _judge_peer(case, setting, result.pop("answer"), truth)
+        if not (result.get("correct") or result.get("capped")):
+            print(f"left out {setting}: {result.get('failed', 'wrong answer')}", file=sys.stderr)
     return results
 
 
