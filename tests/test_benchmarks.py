@@ -81,7 +81,7 @@ def test_a_workload_reports_the_median_and_range_of_its_variants():
     text = command.SUITES["workloads"].tables([{"name": "maze", "parts": parts}])["workloads"]
     assert text.splitlines()[2] == (
         "| maze | 2.0 s | JAX by hand or library | 12 s | 3.0× (2.0× to 6.0×) "
-        "| library: 8.0× (6.0× to 10×) | 5.0 s against 4.0 s: 0.80× |"
+        "| 8.0× (6.0× to 10×), library | 0.80×: 5.0 s against 4.0 s, JAX by hand |"
     )
 
 

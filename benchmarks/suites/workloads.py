@@ -154,15 +154,18 @@ def _own_time(row: dict) -> float:
 def tables(rows: list[dict]) -> dict[str, str]:
     def cells(row: dict) -> list[str]:
         name, seconds, lead = _compared(row)
-        library, _, library_lead = _compared(row, by_hand=False)
+        library, timed, library_lead = _compared(row, by_hand=False)
         last, script = row["parts"][-1], "–"
         if "script" in last:
-            script = "{} against {}: {}".format(duration(last["seconds"]), *against_peer(last)[1:])
+            script = "{3}: {0} against {2}, {1}".format(
+                duration(last["seconds"]), *against_peer(last)
+            )
+        library = f"{library_lead}, {library}" if timed else "–"
         own = [row["name"], duration(_own_time(row))]
-        return [*own, name, duration(seconds), lead, f"{library}: {library_lead}", script]
+        return [*own, name, duration(seconds), lead, library, script]
 
     header = ["workload", "jaxdp", "best alternative", "its time", "ratio"]
-    return {"workloads": table([*header, "best library", "whole script"], map(cells, rows))}
+    return {"workloads": table([*header, "against a library", "whole script"], map(cells, rows))}
 
 
 def plot(rows: list[dict], folder: Path) -> None:
