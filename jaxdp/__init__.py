@@ -2,25 +2,22 @@
 
 from jaxdp import interop, learning, plot, problems
 from jaxdp.analysis import Episodes, occupancy, simulate, stationary_distribution
-from jaxdp.api.action_values import q_value_iteration
-from jaxdp.api.asynchronous import async_value_iteration
-from jaxdp.api.average import relative_value_iteration
-from jaxdp.api.horizon import backward_induction
-from jaxdp.api.operators import bellman_backup, greedy_policy, q_values
-from jaxdp.api.soft import soft_value_iteration
-from jaxdp.api.solvers import (
-    evaluate_policy,
-    modified_policy_iteration,
-    policy_iteration,
-    solve,
-    value_iteration,
-)
-from jaxdp.execution.failure import ConvergenceError
-from jaxdp.execution.options import Options
 from jaxdp.interop import from_gymnasium, from_mdptoolbox, from_quantecon, from_table, to_gymnasium
 from jaxdp.models import MDP, DenseMDP, FunctionMDP, SparseMDP, StateGrid, stack
 from jaxdp.models.labels import Labels
-from jaxdp.solvers.solution import Solution, Status
+from jaxdp.runtime.failure import ConvergenceError
+from jaxdp.runtime.options import Options
+from jaxdp.solution import Solution, Status
+from jaxdp.solvers.action_values import q_value_iteration
+from jaxdp.solvers.adaptive import solve
+from jaxdp.solvers.asynchronous import async_value_iteration
+from jaxdp.solvers.evaluation import evaluate_policy
+from jaxdp.solvers.horizon import backward_induction
+from jaxdp.solvers.operators import bellman_backup, greedy_policy, q_values
+from jaxdp.solvers.policy_iteration import modified_policy_iteration, policy_iteration
+from jaxdp.solvers.relative import relative_value_iteration
+from jaxdp.solvers.soft import soft_value_iteration
+from jaxdp.solvers.value_iteration import value_iteration
 from jaxdp.storage import load, save
 from jaxdp.sweeps import SweepResult, sweep
 

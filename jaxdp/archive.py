@@ -1,12 +1,13 @@
 """Versioned ``.npz`` files that are written whole or not at all, and never hold a pickle."""
 
+import contextlib
 import os
 import secrets
 import shutil
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -24,18 +25,27 @@ def write(path: PathLike, kind: str, arrays: Mapping[str, Any]) -> None:
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no directory {target.parent}")
     entries = {**arrays, _KIND: kind, _VERSION: FORMAT_VERSION}
+    # np.savez would mistake entries named "file" or "allow_pickle" for its own arguments.
+    with replacing(target) as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, value in entries.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, np.asarray(value), allow_pickle=False)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def replacing(target: Path, mode: int | None = None) -> Iterator[BinaryIO]:
+    """A new file that takes the place of ``target`` once it is whole; by default in its mode."""
     partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.partial")
     try:
         with open(partial, "xb") as file:
-            if target.exists():
+            if mode is not None:
+                partial.chmod(mode)
+            elif target.exists():
                 shutil.copymode(target, partial)
-            # np.savez would mistake entries named "file" or "allow_pickle" for its own arguments.
-            with zipfile.ZipFile(file, "w") as archive:
-                for name, value in entries.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, np.asarray(value), allow_pickle=False)
-            file.flush()
-            os.fsync(file.fileno())
+            yield file
         os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)

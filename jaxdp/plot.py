@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxdp.problems.grids import DIRECTIONS, Layout, read_map
-from jaxdp.solvers.solution import Solution
+from jaxdp.solution import Solution
 from jaxdp.sweeps.result import SweepResult
 
 if TYPE_CHECKING:

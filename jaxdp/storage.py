@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxdp import archive
+from jaxdp.arrays import is_traced
 from jaxdp.learning import Experience
-from jaxdp.models import MDP, DenseMDP, SparseMDP
-from jaxdp.models.arrays import is_traced
+from jaxdp.models import MDP, DenseMDP, SparseMDP, TableMDP
 from jaxdp.models.labels import Labels
-from jaxdp.solvers.solution import Solution
+from jaxdp.solution import Solution
 from jaxdp.sweeps import CHECKPOINT_KINDS, SweepResult, results_so_far
 
 Entries = dict[str, Any]
@@ -50,17 +50,17 @@ def load(path: archive.PathLike) -> Any:
         raise ValueError(f"{path} does not hold a valid {kind}: {cause}") from None
 
 
-def _pack_model(model: DenseMDP | SparseMDP) -> Entries:
-    return _present(model.arguments()) | _pack_labels(model.labels)
+def _pack_model(model: TableMDP) -> Entries:
+    return _present(model.contents()) | _pack_labels(model.labels)
 
 
-def _model_unpacker(cls: type[DenseMDP | SparseMDP]) -> Callable[[Entries], MDP]:
+def _model_unpacker(build: Callable[[Entries], MDP]) -> Callable[[Entries], MDP]:
     def unpack(entries: Entries) -> MDP:
         labels = _pop_labels(entries)
         options = {name: entries[name].item() for name in ("episodic", "reward_per")}
         if "minimize" in entries:
             options["minimize"] = entries["minimize"].item()
-        return cls(**entries | options).with_labels(labels)
+        return build(entries | options).with_labels(labels)
 
     return unpack
 
@@ -101,8 +101,8 @@ def _pop_labels(entries: Entries) -> Labels | None:
 
 
 _KINDS: dict[str, tuple[type, Callable[[Any], Entries], Callable[[Entries], Any]]] = {
-    "DenseMDP": (DenseMDP, _pack_model, _model_unpacker(DenseMDP)),
-    "SparseMDP": (SparseMDP, _pack_model, _model_unpacker(SparseMDP)),
+    "DenseMDP": (DenseMDP, _pack_model, _model_unpacker(lambda given: DenseMDP(**given))),
+    "SparseMDP": (TableMDP, _pack_model, _model_unpacker(SparseMDP.from_contents)),
     "Experience": (Experience, _pack_experience, _unpack_experience),
     "Solution": (Solution, _pack_solution, _unpack_solution),
     "SweepResult": (SweepResult, SweepResult.to_arrays, SweepResult.from_arrays),

@@ -10,6 +10,7 @@ import jax
 import pytest
 
 ROOT = Path(__file__).parent.parent
+os.environ["JAXDP_CACHE"] = "off"  # never the user's own
 
 
 @pytest.fixture(scope="session")

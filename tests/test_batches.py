@@ -10,7 +10,7 @@ import pytest
 
 import jaxdp
 from jaxdp import DenseMDP, Status
-from jaxdp.models import dense
+from jaxdp.transitions import dense
 from tests import reference
 
 P, R = reference.random_tables(0, (6,), 8, 3)
@@ -144,8 +144,8 @@ def test_a_table_is_packed_once_and_forgotten_with_its_model(monkeypatch):
     packings, pack = [], dense.pack
     monkeypatch.setattr(dense, "pack", lambda *table: packings.append(1) or pack(*table))
     batch = DenseMDP(*reference.random_tables(0, (3,), 12, 2), 0.9)
-    packed = weakref.ref(batch.to_sparse().successors)
-    jax.tree.map(lambda leaf: leaf, batch).replace(discount=0.5).to_sparse()
+    packed = weakref.ref(batch.fastest_form().to_sparse().successors)
+    jax.tree.map(lambda leaf: leaf, batch).replace(discount=0.5).fastest_form()
     assert len(packings) == 1
     del batch
     gc.collect()

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jaxdp
-from jaxdp import DenseMDP, Status
-from jaxdp.execution import schedules
+from jaxdp import DenseMDP, Status, programs
+from jaxdp.runtime import schedules, tuning
 from tests import reference
 from tests.test_batches import assert_within_bound
 from tests.test_long_runs import assert_bound_holds, assert_identical, ring
@@ -24,14 +24,15 @@ def gpu_schedule(monkeypatch):
 @pytest.fixture
 def calls(monkeypatch):
     """The width, the sweeps and the bytes of each vectorised call."""
-    seen, run = [], schedules.together
+    seen, run = [], programs.call
 
-    def spy(function, batch, size, rows, shared):
-        sweeps = abs(float(shared[0])) if shared else None
-        seen.append((size, sweeps, sum(leaf.nbytes for leaf in batch.leaves)))
-        return run(function, batch, size, rows, shared)
+    def spy(function, static, batch, *rest):
+        if function is schedules.together:
+            sweeps = float(rest[1][0]) if rest[1] else None
+            seen.append((static[1], sweeps, sum(leaf.nbytes for leaf in batch.leaves)))
+        return run(function, static, batch, *rest)
 
-    monkeypatch.setattr(schedules, "together", spy)
+    monkeypatch.setattr(programs, "call", spy)
     return seen
 
 
@@ -48,7 +49,7 @@ def test_a_batch_larger_than_the_device_streams_through_it(monkeypatch, calls):
 
 
 def test_one_slow_member_does_not_hold_up_the_rest(monkeypatch, calls, tmp_path):
-    monkeypatch.setattr(schedules, "LAUNCH_ENTRIES", 64)
+    monkeypatch.setattr(tuning, "LAUNCH_ENTRIES", 64)
     discount = np.where(np.arange(64) == 37, 0.999, 0.5)
     solution = jaxdp.value_iteration(ring(discount))
     assert_bound_holds(solution, discount)

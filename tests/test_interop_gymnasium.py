@@ -154,7 +154,6 @@ def test_rounded_probabilities():
     np.testing.assert_allclose(first_row([0.33] * 3, normalize=True), 1 / 3)
 
 
-@pytest.mark.xfail(reason="core")
 def test_costs_are_minimised():
     table = {0: [[(1, 0, cost, False)] for cost in (5, 1, np.inf)]}
     solution = jaxdp.value_iteration(jaxdp.from_gymnasium(table, 0.9, minimize=True))

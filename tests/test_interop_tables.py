@@ -245,7 +245,6 @@ def test_a_table_without_rewards_pays_nothing():
 COSTS = "state,action,next_state,probability,Cost\na,cheap,a,1,1\na,dear,a,1,5\na,no,a,1,inf\n"
 
 
-@pytest.mark.xfail(reason="core")
 def test_a_cost_column_is_minimised():
     named = read(COSTS.replace("Cost", "price"))
     for mdp in (

@@ -126,7 +126,6 @@ def test_readers_take_the_keywords_that_errors_advise(form):
     assert not from_arrays(form, short, BY_ACTION, feasible=short.any(-1).T).feasible[2, 1]
 
 
-@pytest.mark.xfail(reason="core")
 @READERS
 def test_rows_are_rescaled(form):
     for probability, options in (0.333, {}), (0.33, {"normalize": True}):
@@ -136,7 +135,6 @@ def test_rows_are_rescaled(form):
         np.testing.assert_allclose(rewards, BY_ACTION)
 
 
-@pytest.mark.xfail(reason="core")
 @READERS
 def test_costs_are_minimised(form):
     costs = np.array([[5.0, 1], [5, 1], [5, 1]])
@@ -144,7 +142,6 @@ def test_costs_are_minimised(form):
     np.testing.assert_allclose(solution.values, 10, atol=1e-5)
 
 
-@pytest.mark.xfail(reason="core")
 def test_quantecon_forbids_with_minus_infinity_even_among_costs():
     mdp = jaxdp.from_quantecon(types.SimpleNamespace(**PRODUCT, beta=0.5), minimize=True)
     assert jaxdp.value_iteration(mdp).policy.tolist() == [0, 0]

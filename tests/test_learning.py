@@ -55,7 +55,6 @@ def test_untried_actions_are_forbidden_where_another_was_tried():
         estimate_mdp(**RECORDS, **SIZES, untried="allow")
 
 
-@pytest.mark.xfail(reason="core")
 def test_a_bonus_lowers_a_cost():
     counts = Experience(1, 3, minimize=True).add(0, [0, 1], [5.0, 2.0], 0)
     solution = jaxdp.solve(counts.to_mdp(0.9, bonus=1.0))

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import jaxdp
-from jaxdp import SparseMDP, Status
-from jaxdp.execution import progress, schedules, slices
-from jaxdp.execution.fingerprint import fingerprint
+from jaxdp import SparseMDP, Status, programs
+from jaxdp.runtime import progress, tuning
+from jaxdp.runtime.checkpoint import fingerprint
 from tests.test_batches import counting_compilations
 from tests.test_storage import FIXTURES
 
@@ -44,16 +44,16 @@ def assert_identical(first, second):
 
 @pytest.fixture
 def short_slices(monkeypatch):
-    monkeypatch.setattr(slices, "_MOST_SWEEPS", 50)
+    monkeypatch.setattr(tuning, "MOST_SWEEPS", 50)
 
 
 @pytest.mark.parametrize("discount", [0.99, BATCH])
 def test_the_length_of_slices_changes_nothing(discount, monkeypatch):
     whole = jaxdp.value_iteration(ring(discount))
     assert_bound_holds(whole, discount)
-    monkeypatch.setattr(slices, "_MOST_SWEEPS", 50)
+    monkeypatch.setattr(tuning, "MOST_SWEEPS", 50)
     assert_identical(jaxdp.value_iteration(ring(discount)), whole)
-    monkeypatch.setattr(slices, "_MOST_SWEEPS", 7)
+    monkeypatch.setattr(tuning, "MOST_SWEEPS", 7)
     with counting_compilations() as events:
         assert_identical(jaxdp.value_iteration(ring(discount)), whole)
     assert not events
@@ -149,10 +149,10 @@ def test_functions_are_told_apart_by_what_they_close_over():
 # Slices are slowed down, so that the run outlasts the test's patience on any machine.
 KILLED = """
 import sys, time, jaxdp
-from jaxdp.execution import job, slices
+from jaxdp.runtime import driver, tuning
 from tests.test_long_runs import BATCH, ring
-slices._MOST_SWEEPS, quick = 20, job.Job._slice
-job.Job._slice = lambda *at: time.sleep(0.1) or quick(*at)
+tuning.MOST_SWEEPS, quick = 20, driver.Driver._slice
+driver.Driver._slice = lambda *at: time.sleep(0.1) or quick(*at)
 jaxdp.value_iteration(ring(BATCH), checkpoint=sys.argv[1])
 """
 
@@ -179,7 +179,7 @@ def test_a_killed_run_resumes_to_the_same_result(python, tmp_path):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("discount", [NEVER, np.full(24, NEVER)])
 def test_ctrl_c_ends_the_run_and_saves_it(discount, tmp_path, monkeypatch):
-    monkeypatch.setattr(slices, "_SECONDS", 0.05)
+    monkeypatch.setattr(tuning, "SLICE_SECONDS", 0.05)
     path, options = tmp_path / "run.npz", {"max_iterations": 2**31 - 1}
     mdp = ring(discount)
     jaxdp.value_iteration(mdp, time_limit=0, checkpoint=path, throw=False, **options)
@@ -237,13 +237,13 @@ def test_host_options_are_refused_under_jit():
 def test_large_members_are_solved_where_they_lie(monkeypatch):
     rows = np.random.default_rng(0).random((3, 384, 2, 384))
     mdp = jaxdp.DenseMDP(rows / rows.sum(-1, keepdims=True), np.ones((384, 2)), 0.5)
-    tables, run = [], schedules.alone
+    tables, run = [], programs.call
 
-    def spy(function, batch, *rest):
+    def spy(function, static, batch, *rest):
         tables.append(batch.mdp.transitions)
-        return run(function, batch, *rest)
+        return run(function, static, batch, *rest)
 
-    monkeypatch.setattr(schedules, "alone", spy)
+    monkeypatch.setattr(programs, "call", spy)
     np.testing.assert_allclose(jaxdp.value_iteration(mdp, devices=jax.devices("cpu")[0]).values, 2)
     assert [np.shares_memory(table, mdp.transitions) for table in tables] == [True] * 3
 

@@ -53,7 +53,7 @@ def edited(array, index, value):
 @jax.jit
 def _lookahead(mdp, values):
     process = mdp.process()
-    values = process.pinned(values.astype(mdp.dtype))
+    values = process.zero_terminal(values.astype(mdp.dtype))
     return process.map_blocks(lambda block: block.lookahead(values, process.constants.discount))
 
 
@@ -122,7 +122,7 @@ def test_padding_may_name_any_successor_until_it_is_given_a_probability():
     probabilities = np.concatenate([PROBABILITIES, np.zeros((S, A, 1))], -1)
     mdp = sparse(successors=successors, probabilities=probabilities)
     assert_allclose(lookahead(mdp), Q)
-    assert mdp.successors.min() == 0
+    assert mdp.successors.min() == -1
     for model in mdp, SparseMDP(**mdp.arguments()):
         with pytest.raises(ValueError, match="state 0, action 0 lists -1"):
             model.replace(probabilities=probabilities[..., ::-1])
@@ -134,7 +134,7 @@ def test_float32_thirds_count_as_one(dtype):
     mdp = sparse(probabilities=thirds, rewards=REWARDS.astype(dtype))
     assert mdp.dtype == dtype
     with jax.enable_x64(True):
-        assert_allclose(mdp.widened().probabilities, 1 / 3, rtol=1e-15)
+        assert_allclose(mdp.widened().transition_storage.outcomes()[1], 1 / 3, rtol=1e-15)
 
 
 def test_a_small_leak_is_believed_only_if_episodic():
@@ -231,7 +231,7 @@ BATCH = np.stack([TRANSITIONS] * 3)
             "member 2 at state 3, action 1 sums to 1.8,",
         ),
         (dense, {"transitions": edited(BATCH, (2, 3, 1), 0.36), "episodic": True}, "sums to 1.8"),
-        (dense, {"transitions": edited(TRANSITIONS, (3, 1), 0.18)}, "0.9, not 1; pass episodic"),
+        (dense, {"transitions": edited(TRANSITIONS, (3, 1), 0.18)}, "0.9, not 1; pass normalize"),
         (
             dense,
             {"transitions": edited(TRANSITIONS, (1, 0), [2, -1, 0, 0, 0])},
@@ -296,7 +296,6 @@ def test_batches_broadcast_and_share(make):
     batch = make(rewards=rewards, discount=[[0.5], [0.9]])
     assert batch.batch_shape == (2, 3)
     assert max(leaf.ndim for leaf in jax.tree.leaves(batch)) == 3
-    assert batch.shares_dense_dynamics == (make is dense)
     assert_same(batch[1, 1], make())
     assert_same(batch[-1][1:], make(rewards=rewards[1:]))
     assert [member.batch_shape for member in batch] == [(3,), (3,)]
@@ -317,11 +316,11 @@ def test_replace_shares_what_is_unchanged():
     other = mdp.replace(rewards=np.ones((8, 2)), discount=1)
     assert np.shares_memory(other.transitions, mdp.transitions)
     assert other.maybe_undiscounted and not mdp.maybe_undiscounted
-    assert other.fastest_form().successors is mdp.fastest_form().successors
+    assert other.fastest_form().to_sparse().successors is mdp.fastest_form().to_sparse().successors
     assert_array_equal(other.fastest_form().rewards, 1)
     swapped = other.replace(transitions=cycle[:, ::-1]).fastest_form()
-    assert_array_equal(swapped.successors[0], [[2], [1]])
-    assert isinstance(dense().fastest_form(), DenseMDP)
+    assert_array_equal(swapped.to_sparse().successors[0], [[2], [1]])
+    assert (full := dense()).fastest_form() is full
     with pytest.raises(TypeError, match="gamma"):
         mdp.replace(gamma=0.5)
 
@@ -329,7 +328,7 @@ def test_replace_shares_what_is_unchanged():
 def test_the_fastest_form_knows_the_offsets_of_a_walk():
     def offsets(mdp):
         with jax.enable_x64(True):
-            return mdp.fastest_form()[0].process().table.rows.offsets
+            return getattr(mdp.fastest_form().transition_storage, "offsets", None)
 
     successors = (np.arange(200)[:, None, None] + [[-1, 0, 50], [1, 0, 50]]).clip(0, 199)
     probabilities = np.broadcast_to([0.8, 0.2, 0], successors.shape)

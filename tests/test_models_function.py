@@ -1,11 +1,9 @@
 """Function models, against the tables that NumPy builds from the same formulas."""
 
 import copy
-import gc
 import pickle
 import subprocess
 import sys
-import weakref
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdp
 from jaxdp import FunctionMDP
-from jaxdp.models import function, generated
-from jaxdp.models.process import TableProcess
 from jaxdp.models.rule import trace_rule
+from jaxdp.transitions import generated
+from jaxdp.transitions.process import TableProcess
 
 S, A, K = 7, 3, 12
 VALUES = np.sqrt(np.arange(S))
@@ -380,17 +378,6 @@ def test_a_derivative_attached_to_a_function_of_jax_counts():
         return rule_paying(lambda state: floor(state * 1.0))
 
     assert rule_with(1.0) != rule_with(2.0)
-
-
-def test_old_programs_are_let_go():
-    rule = rule_paying(lambda state: 0.125)
-    assert function.compiled(lambda rule, x: x + rule.width, rule)(1) == 2
-    held = weakref.ref(rule)
-    del rule
-    for number in range(function._jitted.cache_info().maxsize):
-        function.compiled(max, number)
-    gc.collect()
-    assert held() is None
 
 
 @pytest.mark.parametrize(

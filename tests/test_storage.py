@@ -218,7 +218,6 @@ def test_a_loaded_experience_is_checked(path):
             jaxdp.load(path)
 
 
-@pytest.mark.xfail(reason="core")
 def test_a_model_of_costs_comes_back(path):
     jaxdp.save(path, dense(minimize=True))
     loaded = jaxdp.load(path)

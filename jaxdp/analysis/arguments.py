@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.api.arguments import Request
-from jaxdp.models.arrays import Array, as_array, is_traced, namespace
+from jaxdp.arrays import Array, as_array, is_traced, namespace
 from jaxdp.models.base import MDP
+from jaxdp.models.labels import start_positions
+from jaxdp.models.normalise import distributions
 from jaxdp.models.validation import INVALID, classify_rows, describe_member, first
+from jaxdp.solvers.arguments import model, typed
 
 
 def _is_distribution(weights: Array) -> Array:
@@ -19,9 +21,14 @@ def _is_distribution(weights: Array) -> Array:
     return classify_rows(mass, sound, weights.shape[-1], False, weights.dtype) != INVALID
 
 
-def add_start(request: Request, value: Any) -> None:
-    """Integers are states ``[...]``, and floats are distributions ``[..., S]``."""
-    start, size = as_array("start", value), request.mdp.num_states
+def start_axes(start: Array) -> str:
+    return "S" if jnp.issubdtype(start.dtype, jnp.floating) else ""
+
+
+def read_start(mdp: MDP, value: Any) -> Array:
+    """Integers are states ``[...]``, and floats are distributions ``[..., S]``, or by label."""
+    size = model(mdp).num_states
+    start = as_array("start", start_positions(mdp.labels, size, value))
     spread = jnp.issubdtype(start.dtype, jnp.floating)
     if start.dtype == bool or (spread and start.shape[-1:] != (size,)):
         raise ValueError(
@@ -30,22 +37,24 @@ def add_start(request: Request, value: Any) -> None:
         )
     if not is_traced(start):
         start = np.asarray(start)
-        (_check_distribution if spread else _check_states)(start, size)
-    request.add("start", start, int(spread), request.mdp.dtype if spread else np.int32)
+        start = _checked_distribution(start) if spread else _checked_states(start, size)
+    return typed(start, mdp.dtype if spread else np.int32)
 
 
-def _check_distribution(start: np.ndarray, size: int) -> None:
-    if index := first(~(start >= 0)):
+def _checked_distribution(start: np.ndarray) -> np.ndarray:
+    rescaled, invalid = distributions(start)
+    if index := first(invalid[..., None] & ~(start >= 0)):
         raise ValueError(
             f"start{describe_member(index[:-1])} gives state {index[-1]} the probability "
             f"{start[index]}; probabilities must be finite and not negative"
         )
-    if (index := first(~_is_distribution(start))) is not None:
+    if (index := first(invalid)) is not None:
         total = start[index].sum(dtype=np.float64)
         raise ValueError(f"start{describe_member(index)} sums to {total:.9g}, not 1")
+    return rescaled
 
 
-def _check_states(start: np.ndarray, size: int) -> None:
+def _checked_states(start: np.ndarray, size: int) -> np.ndarray:
     if (index := first((start < 0) | (start >= size))) is not None:
         raise ValueError(
             f"start{describe_member(index)} is {start[index]}; "
@@ -56,19 +65,18 @@ def _check_states(start: np.ndarray, size: int) -> None:
             f"start has integers of shape {start.shape}, which could be a distribution or a batch "
             "of states; pass floats for a distribution, or np.eye(S)[start] for the batch"
         )
+    return start
 
 
 def start_distribution(mdp: MDP, start: Any) -> Array:
     """``[..., S]``: a start state or distribution, checked."""
-    request = Request(mdp)
-    add_start(request, start)
-    start = request.arguments["start"]
-    if request.ranks["start"]:
+    start = read_start(mdp, start)
+    if start_axes(start):
         return start
     return (start[..., None] == np.arange(mdp.num_states)).astype(mdp.dtype)
 
 
-def add_seed(request: Request, seed: Any) -> None:
+def read_seed(seed: Any) -> Array:
     """Integers or JAX keys ``[...]``, as the data of keys ``[..., 2]``."""
     if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
         data = jax.random.key_data(seed)[..., -2:]
@@ -79,19 +87,18 @@ def add_seed(request: Request, seed: Any) -> None:
     else:
         high = seed >> 32 if seed.dtype.itemsize == 8 else 0 * seed
         data = namespace(seed).stack([high.astype(np.uint32), seed.astype(np.uint32)], -1)
-    request.add("seed", data, 1, np.uint32)
+    return data
 
 
 def as_key(data: Array) -> Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
-def is_sound(mdp: MDP, policy: Array | None, start: Array | None) -> Array:
-    """Whether one member's arguments are valid; traced ones could not be refused."""
+def is_sound(mdp: MDP, start: Array | None) -> Array:
+    """Whether one member's discount and start are valid; traced ones could not be refused."""
     sound = ~jnp.isnan(mdp.discount)
-    for choice, rank, size in ((policy, 1, mdp.num_actions), (start, 0, mdp.num_states)):
-        if choice is not None and choice.ndim == rank:
-            sound &= ((choice >= 0) & (choice < size)).all()
-        elif choice is not None:
-            sound &= _is_distribution(choice).all()
-    return sound
+    if start is None:
+        return sound
+    return sound & (
+        _is_distribution(start) if start.ndim else (start >= 0) & (start < mdp.num_states)
+    )

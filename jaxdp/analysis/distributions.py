@@ -8,16 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.analysis.arguments import add_start, is_sound
-from jaxdp.analysis.chain import Chain
-from jaxdp.analysis.failure import UnconvergedResult
-from jaxdp.analysis.members import for_each_member
-from jaxdp.analysis.visits import discounted_visits, long_run
-from jaxdp.api.arguments import Request
-from jaxdp.models.arrays import Array, is_traced, namespace, precision_of
+from jaxdp.analysis.arguments import is_sound, read_start, start_axes
+from jaxdp.arrays import Array, is_traced, namespace, on_cpu, precision_of
+from jaxdp.axes import axes, pytree, static
+from jaxdp.chains.chain import Chain
+from jaxdp.chains.linear import run_if
+from jaxdp.chains.visits import discounted_visits, long_run
 from jaxdp.models.base import MDP
 from jaxdp.models.validation import describe_member, first
-from jaxdp.solvers.linear import when
+from jaxdp.runtime.failure import UnconvergedResult
+from jaxdp.runtime.members import map_members
+from jaxdp.solvers import arguments
+from jaxdp.transitions.interface import cast
+from jaxdp.transitions.process import is_stochastic
 
 
 def occupancy(
@@ -41,9 +44,7 @@ def occupancy(
             `ConvergenceError`, or gives NaN under ``jit``. Up to 2,048 states the answer is exact.
         max_iterations: the most sweeps for one linear system.
     """
-    request = Request(mdp)
-    add_start(request, start)
-    return _run(_Occupancy(per_action), request, policy, tol, max_iterations)
+    return _run(_Occupancy(per_action), mdp, policy, read_start(mdp, start), tol, max_iterations)
 
 
 def stationary_distribution(
@@ -57,10 +58,8 @@ def stationary_distribution(
 
     The arguments are those of `occupancy`.
     """
-    request = Request(mdp)
-    if start is not None:
-        add_start(request, start)
-    return _run(_stationary, request, policy, tol, max_iterations)
+    start = None if start is None else read_start(mdp, start)
+    return _run(_stationary, mdp, policy, start, tol, max_iterations)
 
 
 class _Result(NamedTuple):
@@ -70,16 +69,18 @@ class _Result(NamedTuple):
     classes: Array = np.array([1, 0, 0], np.int32)
 
 
-def _run(function: Callable, request: Request, policy: Any, tol: Any, max_iterations: Any) -> Array:
-    request.add_policy("policy", policy)
-    request.add_positive("tol", tol)
-    request.add_count("max_iterations", max_iterations, least=1)
-    if not is_traced(request.mdp) and jax.default_backend() == "cpu":
-        with precision_of(request.mdp.dtype):
-            request.mdp = request.mdp.fastest_form()
-    result = for_each_member(_Member(function), request)
-    with precision_of(request.mdp.dtype):
-        failed = ~(result.error <= request.arguments["tol"])
+def _run(
+    function: Callable, mdp: MDP, policy: Any, start: Array | None, tol: Any, max_iterations: Any
+) -> Array:
+    policy, tol = arguments.policy(mdp, "policy", policy), arguments.positive(mdp, "tol", tol)
+    task = _Member(
+        policy, start, tol, arguments.count("max_iterations", max_iterations, 1), function
+    )
+    with precision_of(mdp.dtype):
+        fastest = mdp.fastest_form() if on_cpu() else mdp
+    result = map_members(task, fastest, differentiable=False)
+    with precision_of(mdp.dtype):
+        failed = ~(result.error <= tol)
         if is_traced(result):
             failed |= result.classes[..., 0] != 1
             spread = failed.reshape(failed.shape + (1,) * (result.weights.ndim - failed.ndim))
@@ -110,24 +111,25 @@ def _check_unique(classes: np.ndarray) -> None:
     )
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class _Member:
     """``function(chain, ...)`` in float64, for arguments and results in the model's precision."""
 
-    function: Callable[..., _Result]
+    policy: Array = axes(arguments.policy_axes)
+    start: Array | None = axes(start_axes)
+    tol: Array
+    max_iterations: Array
+    function: Callable[..., _Result] = static()
 
-    def __call__(self, mdp: MDP, arguments: dict[str, Array]) -> _Result:
-        policy, start = arguments["policy"], arguments.get("start")
-        sound = is_sound(mdp, policy, start)
-        if policy.ndim == 1:
-            policy = policy.clip(0, mdp.num_actions - 1)
+    def __call__(self, mdp: MDP) -> _Result:
+        start = self.start
         with jax.enable_x64(True):
-            chain = Chain(mdp, policy)
-            sound &= chain.sound
+            chain = Chain(mdp.widened().process(), cast(self.policy, np.float64))
+            sound = is_sound(mdp, start) & chain.sound
             if start is not None:
                 start = (start if start.ndim else start == chain.process.states()).astype(float)
                 start /= start.sum()
-            tol, limit = arguments["tol"].astype(float), arguments["max_iterations"]
+            tol, limit = self.tol.astype(float), self.max_iterations
             weights, error, classes = self.function(mdp, chain, start, tol, limit * sound)
             error = jnp.where(sound, error, np.nan)
             return _Result(weights.astype(mdp.dtype), error.astype(mdp.dtype), classes)
@@ -145,15 +147,16 @@ class _Occupancy:
                 return chain.classes().recurrent & counted
 
             undiscounted = chain.process.constants.complement == 0
-            endless = when(undiscounted, find_endless, endless)
-            reached = when(undiscounted, chain.reachable_from, (start > 0) | ~undiscounted)
+            endless = run_if(undiscounted, find_endless, endless)
+            reached = run_if(undiscounted, chain.reachable_from, (start > 0) | ~undiscounted)
             counted, endless = counted & reached & ~endless, endless & reached
         visits, error = discounted_visits(chain, start, counted, tol, limit)
         error /= jnp.maximum(1, visits.sum())
         visits = jnp.where(endless, np.inf, visits)
         if self.per_action:
             policy = chain.policy
-            chances = policy if policy.ndim == 2 else policy[:, None] == np.arange(mdp.num_actions)
+            one_hot = policy[..., None] == np.arange(mdp.num_actions)
+            chances = chain.pairs.to_table(policy, 0) if is_stochastic(policy) else one_hot
             visits = jnp.where(chances > 0, chances * visits[:, None], 0)
         return _Result(visits, error)
 

@@ -1,49 +1,45 @@
 """One random step of a model."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import register_dataclass
 
-from jaxdp.models.arrays import Array
+from jaxdp.arrays import Array
+from jaxdp.axes import pytree
 from jaxdp.models.base import MDP
-from jaxdp.models.lottery import NOWHERE, Lottery, entry_of, lottery
-from jaxdp.models.process import Process, TableProcess
-from jaxdp.models.reductions import gather
-from jaxdp.models.rows import DenseRows, MixedRows
+from jaxdp.transitions.process import Process
+from jaxdp.transitions.reductions import gather
+from jaxdp.transitions.sampling import NOWHERE, Sampler, table_sampler
 
 
 class Step(NamedTuple):
     """What happened in n independent steps."""
 
     next_states: Array  # -1 where the row's missing probability ended the episode
-    rewards: Array
+    rewards: Array  # maximised, as in a `Process`
     ended: Array
-    outcomes: Array  # the position of the outcome in the model's storage
+    outcomes: Array  # the position of the outcome in its row
 
 
-@register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Sampler:
+@pytree
+class Simulator:
     """A model without batch axes, made ready for drawing. It checks none of its arguments."""
 
     mdp: MDP
     process: Process
-    stored: Lottery | None  # None if rows are computed when they are needed
+    stored: Sampler | None  # None if rows are computed when they are needed
 
     @classmethod
-    def of(cls, mdp: MDP, only: Array | None = None) -> "Sampler":
+    def of(cls, mdp: MDP, only: Array | None = None) -> "Simulator":
         """Prepare all rows, or ``only[S]`` one action in each state."""
-        whole = mdp.process()
-        process = whole if only is None else whole.under(only)
-        if isinstance(process, TableProcess) and isinstance(process.table.rows, MixedRows):
-            process = whole  # rows that a batch shares are never picked apart
-        if isinstance(process, TableProcess):
-            return cls(mdp, process, lottery(process.table.rows, process.table.leaks))
-        return cls(mdp, process, None)
+        process = mdp.process()
+        # Rows that a batch shares are never picked apart.
+        if only is not None and (process.stored is None or process.stored.transitions.may_copy):
+            process = process.under(only)
+        table = process.stored
+        return cls(mdp, process, table and table.transitions.sampler(table.leaks))
 
     def allowed(self, states: Array) -> Array:
         """``[n] -> [n, A]``."""
@@ -57,13 +53,14 @@ class Sampler:
         """Take ``actions[n]`` in non-terminal ``states[n]``, given ``uniforms[n]`` in [0, 1)."""
         process = self.process
         columns = actions if process.num_actions > 1 else jnp.zeros_like(actions)
-        if isinstance(process, TableProcess) and self.stored is not None:
-            rewards = entry_of(process.table.rewards, states, columns)
-            outcomes, reached = self.stored.draw(states * process.num_actions + columns, uniforms)
+        if process.stored is not None and self.stored is not None:
+            rows = process.pairs.number(states, columns)
+            rewards = gather(process.stored.rewards.reshape(-1), rows)
+            outcomes, reached = self.stored.draw(rows, uniforms)
         else:
             block = process.block(states).under(columns)
             rewards, rows = block.rewards[:, 0], jnp.arange(states.size, dtype=np.int32)
-            outcomes, reached = lottery(block.rows, block.leaks).draw(rows, uniforms)
+            outcomes, reached = block.transitions.sampler(block.leaks).draw(rows, uniforms)
         leaked = reached == NOWHERE
         drawn = self.mdp.outcome_rewards(states, actions, outcomes)
         if drawn is not None:
@@ -87,4 +84,4 @@ def draw_starts(start: Array, uniforms: Array) -> Array:
     if start.ndim == 0:
         return jnp.full(uniforms.shape, start, np.int32)
     row = jnp.zeros(uniforms.shape, np.int32)
-    return lottery(DenseRows(start[None, None]), None).draw(row, uniforms)[1]
+    return table_sampler(start[None], None, None).draw(row, uniforms)[1]

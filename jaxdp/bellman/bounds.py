@@ -13,12 +13,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.models.arrays import Array
-from jaxdp.models.process import Block, Process
-from jaxdp.models.reductions import extremes, fused_argmax, fused_max
+from jaxdp.arrays import Array
+from jaxdp.transitions.process import Block, Process
+from jaxdp.transitions.reductions import extremes, fused_argmax, fused_max
 
 
-class Outline(NamedTuple):
+class Summary(NamedTuple):
     """What the bounds need to know about a process, found once."""
 
     closed: Array  # no allowed action can end an episode
@@ -32,21 +32,21 @@ def first_live_state(process: Process) -> Array:
     return fused_argmax((~process.terminal).astype(np.float32))[1]
 
 
-def outline(process: Process) -> Outline:
+def summarise(process: Process) -> Summary:
     terminal = process.terminal
 
     def survey(block: Block) -> tuple[Array | None, Array]:
         allowed = block.rewards != -jnp.inf
         ends = block.leaks
         if terminal is not None:
-            enters = block.expect(terminal.astype(process.dtype)) > 0
+            enters = block.highest(terminal.astype(np.float32)) > 0
             ends = enters if ends is None else block.unless_terminal(ends, False) | enters
-        can_end = None if ends is None else fused_max((ends & allowed).astype(process.dtype))
-        return can_end, fused_max(jnp.where(allowed, abs(block.rewards), 0))
+        can_end = None if ends is None else block.pairs.max((ends & allowed).astype(process.dtype))
+        return can_end, block.pairs.max(jnp.where(allowed, abs(block.rewards), 0))
 
     can_end, rewards = process.map_blocks(survey)
     closed = jnp.bool_(True) if can_end is None else fused_max(can_end) == 0
-    return Outline(closed, fused_max(rewards), first_live_state(process))
+    return Summary(closed, fused_max(rewards), first_live_state(process))
 
 
 class Range(NamedTuple):
@@ -96,12 +96,18 @@ def backup_rounding(
     A row's sum and its normalisation each round the input once a term; ``of_input`` is its
     magnitude, if that is known to be less. A tie may cost two ulps. Only the rewards of actions
     that compete for the maximum matter, so a huge penalty on the others costs no accuracy.
+
+    It allows for inputs that were rounded to this precision, for a GPU's division, which may be
+    off by two ulps, and for XLA's flushing of each subnormal term to zero.
     """
     constants, unit = process.constants, unit_roundoff(process.dtype)
     rewards = jnp.minimum(largest_reward, 2 * magnitude) + constants.cancellation
     summed = magnitude if of_input is None else of_input
-    of_rewards = unit * (2 * constants.terms + 1 if constants.averaged else 1) * rewards
-    return unit * 2 * constants.terms * summed + unit * 11 * magnitude + of_rewards
+    of_rewards = unit * (2 * constants.terms + 2 if constants.averaged else 2) * rewards
+    underflow = (1024 * float(np.finfo(process.dtype).tiny)) * (constants.terms + 4)
+    return (
+        unit * (2 * constants.terms + 3) * summed + unit * 14 * magnitude + of_rewards + underflow
+    )
 
 
 class Bracket(NamedTuple):
@@ -118,7 +124,7 @@ class Bracket(NamedTuple):
         return Range(self.level.low + self.shift, self.level.high + self.shift).magnitude
 
 
-def bracket(process: Process, shape: Outline, backed_up: Array, change: Array) -> Bracket:
+def bracket(process: Process, shape: Summary, backed_up: Array, change: Array) -> Bracket:
     changes, levels = ranges(process, shape.closed, change, backed_up)
     discount, complement = process.constants.discount, process.constants.complement
     horizon = discount / complement
@@ -140,4 +146,4 @@ def stride(proof: Bracket) -> Array:
 
 def centred(process: Process, closed: Array, values: Array, level: Range) -> Array:
     """``values`` moved to the middle of their range, if that changes nothing that is proved."""
-    return process.pinned(values - jnp.where(closed, level.middle, 0))
+    return process.zero_terminal(values - jnp.where(closed, level.middle, 0))

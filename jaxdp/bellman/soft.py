@@ -9,37 +9,37 @@ import math
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdp.bellman.bounds import Bracket, Outline, backup_rounding, bracket, unit_roundoff
-from jaxdp.models.arrays import Array
-from jaxdp.models.process import Block, Process
-from jaxdp.models.reductions import fused_max, fused_sum
+from jaxdp.arrays import Array
+from jaxdp.bellman.bounds import Bracket, Summary, backup_rounding, bracket, unit_roundoff
+from jaxdp.transitions.pairs import Pairs
+from jaxdp.transitions.process import Block, Process
 
 
-def soft_maximum(q: Array, temperature: Array) -> tuple[Array, Array]:
-    """``[n, A] -> [n], [n, A]``: the smooth maximum and its weights, 0 where ``q`` is -inf."""
+def soft_maximum(pairs: Pairs, q: Array, temperature: Array) -> tuple[Array, Array]:
+    """Each state's smooth maximum, and each pair's weight in it, which is 0 where ``q`` is -inf."""
     allowed = q != -jnp.inf
-    top = fused_max(lax.stop_gradient(q))
+    top = pairs.max(lax.stop_gradient(q))
     # Masking twice keeps 0 · ∞ out of the derivative in the temperature.
-    gaps = jnp.where(allowed, q - top[:, None], 0)
+    gaps = jnp.where(allowed, q - pairs.spread(top), 0)
     weights = jnp.where(allowed, jnp.exp(gaps / temperature), 0)
-    total = fused_sum(weights)
-    return top + temperature * jnp.log(total), weights / total[:, None]
+    total = pairs.sum(weights)
+    return top + temperature * jnp.log(total), weights / pairs.spread(total)
 
 
 def soft_greedy(process: Process, values: Array, temperature: Array) -> tuple[Array, Array]:
-    """``[S] -> [S], [S, A]``: the soft backup, and the policy that attains it. Differentiable."""
+    """The soft backup ``[S]``, and each pair's weight in the policy. Differentiable."""
 
     def best(block: Block) -> tuple[Array, Array]:
         q = block.lookahead(values, process.constants.discount)
         # Without the barrier, each use of q may repeat the expectation, and round it differently.
-        return soft_maximum(lax.optimization_barrier(q), temperature)
+        return soft_maximum(block.pairs, lax.optimization_barrier(q), temperature)
 
     backed_up, policy = process.map_blocks(best)
-    return process.pinned(backed_up), policy
+    return process.zero_terminal(backed_up), policy
 
 
 def soft_bracket(
-    process: Process, shape: Outline, backed_up: Array, change: Array, temperature: Array
+    process: Process, shape: Summary, backed_up: Array, change: Array, temperature: Array
 ) -> Bracket:
     """`bracket`, with the rounding of the exponentials and of every action that has weight."""
     proof, actions = bracket(process, shape, backed_up, change), process.num_actions

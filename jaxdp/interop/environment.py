@@ -10,9 +10,9 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from jaxdp.analysis.arguments import start_distribution
-from jaxdp.analysis.sampling import Sampler
+from jaxdp.analysis.sampling import Simulator
+from jaxdp.arrays import Array, precision_of
 from jaxdp.models import MDP
-from jaxdp.models.arrays import Array, precision_of
 
 
 class ModelEnv(gymnasium.Env):
@@ -40,9 +40,9 @@ class ModelEnv(gymnasium.Env):
         self._state: int | None = None
 
     @functools.cached_property
-    def _sampler(self) -> Sampler:
+    def _sampler(self) -> Simulator:
         with precision_of(self.mdp.dtype):
-            return jax.jit(Sampler.of)(self.mdp)
+            return jax.jit(Simulator.of)(self.mdp)
 
     def __getstate__(self) -> dict[str, Any]:
         # Unpickling would narrow the sampler's float64 arrays while JAX's x64 flag is off.
@@ -78,12 +78,12 @@ class ModelEnv(gymnasium.Env):
 
 
 @jax.jit
-def _allowed(sampler: Sampler, state: Array) -> Array:
+def _allowed(sampler: Simulator, state: Array) -> Array:
     return sampler.allowed(state[None])[0]
 
 
 @jax.jit
-def _step(sampler: Sampler, pair: Array, uniform: Array) -> tuple[Array, ...]:
+def _step(sampler: Simulator, pair: Array, uniform: Array) -> tuple[Array, ...]:
     step = sampler.step(pair[:1], pair[1:], jnp.full(1, uniform, sampler.mdp.dtype))
     state = jnp.where(step.next_states[0] < 0, pair[0], step.next_states[0])
     return state, step.rewards[0], step.ended[0], _allowed(sampler, state)

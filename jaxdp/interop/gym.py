@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxdp.arrays import Array
 from jaxdp.interop.outcomes import (
     Outcomes,
     build_model,
@@ -17,7 +18,6 @@ from jaxdp.interop.outcomes import (
     without_remainders,
 )
 from jaxdp.models import MDP, DenseMDP, SparseMDP
-from jaxdp.models.arrays import Array
 from jaxdp.models.normalise import is_state
 
 if TYPE_CHECKING:

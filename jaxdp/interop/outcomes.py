@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxdp.arrays import Array
 from jaxdp.models import DenseMDP, SparseMDP
-from jaxdp.models.arrays import Array
-from jaxdp.models.packing import places_in_rows
-from jaxdp.models.ragged import tabulate
 from jaxdp.models.rounding import remainder_error, written_error
-from jaxdp.models.validation import INVALID, check_fits, classify_rows
+from jaxdp.models.validation import INVALID, classify_rows
+from jaxdp.transitions.listing import Listing
 
 
 class Outcomes(NamedTuple):
@@ -67,61 +66,39 @@ def build_model(
     ``terminal`` is ``[S]``, or ``[B, S]`` for a batch in which member b's states start at b·S.
     """
     shape, num_states = (*terminal.shape, num_actions), terminal.shape[-1]
-    size, dtype = terminal.size * num_actions, outcomes.probabilities.dtype
-    check_fits(f"a table of {terminal.size:,} states by {num_actions:,} actions", 40 * size)
     outcomes = outcomes.select(outcomes.probabilities > 0).in_order(num_actions)
-    pairs, rewards = outcomes.pairs(num_actions), outcomes.rewards
-    mass = np.bincount(pairs, outcomes.probabilities, size)
-    probabilities = (outcomes.probabilities / mass[pairs]).astype(dtype)
+    rewards, dtype = outcomes.rewards, outcomes.probabilities.dtype
+    successors = outcomes.successors % num_states
+    rows = Listing.of_entries(
+        shape, outcomes.pairs(num_actions), successors, outcomes.probabilities
+    )
+    mass = np.repeat(rows.per_row(rows.probabilities), rows.lengths)
+    probabilities = (rows.probabilities / mass).astype(dtype)
 
-    means = np.zeros(size)
-    means[pairs] = rewards
-    varied = np.zeros(size, bool)
-    varied[pairs[rewards != means[pairs]]] = True
-    means = np.where(varied, np.bincount(pairs, probabilities * rewards, size), means)
-    means = means.astype(dtype).reshape(shape)
+    firsts = rewards[np.cumsum(rows.lengths) - rows.lengths]
+    varied = rows.per_row(rewards != np.repeat(firsts, rows.lengths)) > 0
+    means = np.where(varied, rows.per_row(probabilities * rewards), firsts).astype(dtype)
 
     # An ending that no terminal state can express becomes probability missing from its row.
     kept = ~outcomes.ended | terminal.ravel()[outcomes.successors]
     by_transition = varied.any() and not rewards[~kept].any()
-    pairs, probabilities = pairs[kept], probabilities[kept]
-    successors = outcomes.successors[kept] % num_states
-    feasible = (mass > 0).reshape(shape)
-    options: dict = {
-        "rewards": means,
-        "reward_per": "action",
-        "discount": discount,
-        "terminal": terminal if terminal.any() else None,
-        "feasible": None if (feasible | terminal[..., None]).all() else feasible,
-        "episodic": not kept.all(),
-    }
-    if minimize:
-        options["minimize"] = True
-
-    lengths = np.bincount(pairs, minlength=size).reshape(-1, num_actions)
     paid = rewards[kept].astype(dtype) if by_transition else None
-    table = tabulate(lengths, successors, probabilities, paid)
-    if terminal.ndim > 1:
-        table = _by_member(table, *terminal.shape)
-    model = SparseMDP(**options | table)
+    lengths = rows.per_row(kept).astype(np.int64)
+    listing = Listing(shape, rows.pairs, lengths, successors[kept], probabilities[kept], paid)
+    model = SparseMDP.from_listing(
+        listing,
+        None if by_transition else means,
+        discount,
+        by_row=True,
+        terminal=terminal if terminal.any() else None,
+        episodic=not kept.all(),
+        minimize=minimize,
+    )
+    if 2 * len(listing.successors) <= terminal.size * num_actions * num_states:
+        return model
     # Dense rows would merge two rewards for one successor into their mean.
-    full = 2 * len(pairs) > size * num_states
-    if full and not (by_transition and _repeats(pairs * num_states + successors)):
-        return model.to_dense()
-    return model
-
-
-def _by_member(table: dict, count: int, num_states: int) -> dict:
-    """Split the B·S states of `tabulate`'s result into B members."""
-    for name in table.keys() & {"successors", "probabilities", "rewards"}:
-        table[name] = table[name].reshape(count, num_states, *table[name].shape[1:])
-    if table["overflow"] is not None:
-        entries = table["overflow"].entries()
-        members, entries[:, 0] = np.divmod(entries[:, 0].astype(np.int64), num_states)
-        places = places_in_rows(members, count)
-        table["overflow"] = np.zeros((count, places.max() + 1, 4))
-        table["overflow"][members, places] = entries
-    return table
+    merges = by_transition and _repeats(listing.entries()[0] * num_states + listing.successors)
+    return model if merges else model.to_dense()
 
 
 def without_remainders(probabilities: np.ndarray) -> np.ndarray:

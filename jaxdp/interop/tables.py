@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxdp.arrays import Array, float_dtype
 from jaxdp.interop.columns import Columns
 from jaxdp.interop.outcomes import (
     Outcomes,
@@ -16,7 +17,6 @@ from jaxdp.interop.outcomes import (
     without_remainders,
 )
 from jaxdp.models import DenseMDP, SparseMDP
-from jaxdp.models.arrays import Array, float_dtype
 from jaxdp.models.labels import Labels, normal_form, positions
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxdp.arrays import Array, as_array, float_dtype
 from jaxdp.models import DenseMDP, SparseMDP
-from jaxdp.models.arrays import Array, as_array, float_dtype
 from jaxdp.models.labels import Labels
 
 

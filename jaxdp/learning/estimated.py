@@ -1,22 +1,23 @@
 """A model whose rows are counts plus a weight on the uniform distribution."""
 
 import dataclasses
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import register_dataclass
 
-from jaxdp.models.arrays import Array, adopt, for_user, namespace, precision_of
+from jaxdp.arrays import Array, adopt, for_user, namespace, precision_of
+from jaxdp.axes import axes, member_axes, pytree, static
 from jaxdp.models.base import MDP
 from jaxdp.models.dense import DenseMDP
-from jaxdp.models.lottery import Lottery, lottery
-from jaxdp.models.process import Block, Constants, Process, TableProcess, masked_rewards
-from jaxdp.models.reductions import choose, fused_max, gather
-from jaxdp.models.rows import MixedRows, Rows
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.validation import check_fits
+from jaxdp.transitions.dense import Dense
+from jaxdp.transitions.interface import Costs, Scaled, Transitions, cast
+from jaxdp.transitions.process import Block, Constants, Process, TableProcess, masked_rewards
+from jaxdp.transitions.reductions import choose, fused_max, gather
+from jaxdp.transitions.sampling import Sampler
 
 _RADIX = 32
 
@@ -32,15 +33,14 @@ def _roundings_in_total(size: int) -> int:
     return size if size <= _RADIX else _RADIX + _roundings_in_total(-(-size // _RADIX))
 
 
-@register_dataclass
-@dataclasses.dataclass(frozen=True)
-class SmoothedRows:
+@pytree
+class Smoothed(Transitions):
     """P(t | s, a) = scale[s, a] · counts[s, a, t] + uniform[s, a] / S."""
 
-    counts: Rows
-    scale: Array  # [n, A]
-    uniform: Array  # [n, A]
-    num_states: int = dataclasses.field(metadata={"static": True})
+    counts: Transitions
+    scale: Array = axes("SA")
+    uniform: Array = axes("SA")
+    num_states: int = static()
 
     def expect(self, values: Array) -> Array:
         mean = _total(values) / self.num_states
@@ -49,30 +49,44 @@ class SmoothedRows:
     def highest(self, values: Array) -> Array:
         return jnp.where(self.uniform > 0, fused_max(values), self.counts.highest(values))
 
-    def probability_of(self, states: Array) -> Array:
-        return self.scale * self.counts.probability_of(states) + self.uniform / self.num_states
+    def outcomes(self) -> tuple[Array, Array]:
+        return Dense(self.matrix(self.num_states)).outcomes()
+
+    def mass(self, dtype: Any) -> Array:
+        return self.scale * self.counts.mass(dtype) + self.uniform
+
+    @property
+    def table_shape(self) -> tuple[int, ...]:
+        return *self.scale.shape[-2:], self.num_states
+
+    @property
+    def costs(self) -> Costs:
+        return self.counts.costs
 
     def matrix(self, num_states: int) -> Array:
         seen = self.scale[..., None] * self.counts.matrix(num_states)
         return seen + self.uniform[..., None] / num_states
 
-    def take(self, indices: Array) -> Rows:
+    def take(self, indices: Array) -> Transitions:
         weights = gather(self.scale, indices), gather(self.uniform, indices)
-        return SmoothedRows(self.counts.take(indices), *weights, self.num_states)
+        return Smoothed(self.counts.take(indices), *weights, self.num_states)
 
-    def pick(self, actions: Array) -> Rows:
+    def restrict(self, actions: Array) -> Transitions:
         weights = choose(self.scale, actions), choose(self.uniform, actions)
-        return SmoothedRows(self.counts.pick(actions), *weights, self.num_states)
+        return Smoothed(self.counts.restrict(actions), *weights, self.num_states)
 
-    def mix(self, weights: Array) -> Rows:
-        return MixedRows(self, weights)
+    @property
+    def entry_axes(self) -> str:
+        return self.counts.entry_axes
+
+    def sampler(self, leaks: Array | None) -> Sampler:
+        return _SmoothedSampler(self.counts.sampler(leaks), self)
 
 
-@register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _SmoothedLottery:
-    counts: Lottery
-    source: SmoothedRows
+@pytree
+class _SmoothedSampler:
+    counts: Sampler
+    source: Smoothed
 
     def draw(self, rows: Array, uniforms: Array) -> tuple[Array, Array]:
         source = self.source
@@ -84,11 +98,6 @@ class _SmoothedLottery:
         )
 
 
-@lottery.register
-def _smoothed_lottery(rows: SmoothedRows, leaks: Array | None) -> Lottery:
-    return _SmoothedLottery(lottery(rows.counts, leaks), rows)
-
-
 class EstimatedMDP(MDP):
     """The model that some experience implies; `Experience.to_mdp` makes one.
 
@@ -96,7 +105,7 @@ class EstimatedMDP(MDP):
     """
 
     _ARRAYS = ("_table", "_terms", "_discount", "_complement")
-    _STATIC = ("maybe_undiscounted",)
+    _STATIC = ("minimize", "maybe_undiscounted")
 
     _table: Block
     _terms: Array
@@ -104,7 +113,7 @@ class EstimatedMDP(MDP):
     @classmethod
     def _from_counts(
         cls,
-        counts: Rows,
+        counts: Transitions,
         visits: Array,
         endings: Array,
         rewards: Array,
@@ -112,6 +121,7 @@ class EstimatedMDP(MDP):
         terminal: Array | None,
         smoothing: Any,
         longest_row: int,
+        minimize: bool = False,
     ) -> Self:
         """Unchecked, and still without a discount. ``rewards`` sets the precision."""
         xp, dtype, num_states = namespace(visits), rewards.dtype, visits.shape[0]
@@ -119,11 +129,11 @@ class EstimatedMDP(MDP):
         total = visits + imagined
         weights = (1 / total).astype(dtype), (imagined / total).astype(dtype)
         with precision_of(dtype):
-            rewards = masked_rewards(rewards, feasible, terminal)
-        table = Block(SmoothedRows(counts, *weights, num_states), rewards, endings > 0, terminal)
+            rewards = masked_rewards(0 - rewards if minimize else rewards, feasible, terminal)
+        table = Block(Smoothed(counts, *weights, num_states), rewards, endings > 0, terminal)
         terms = np.asarray(max(longest_row, _roundings_in_total(num_states)) + 4, np.int32)
         model = object.__new__(cls)
-        model._set(_table=jax.tree.map(adopt, table), _terms=adopt(terms))
+        model._set(_table=jax.tree.map(adopt, table), _terms=adopt(terms), minimize=minimize)
         return model
 
     def _adopt_discount(self, source: MDP) -> None:
@@ -140,15 +150,26 @@ class EstimatedMDP(MDP):
 
     @property
     def rewards(self) -> Array:
-        """``[S, A]``: mean rewards; 0 for pairs never tried, -inf for forbidden ones."""
-        return for_user(self._table.rewards)
+        """``[S, A]``: mean rewards; 0 for pairs never tried, infinite for forbidden ones."""
+        return for_user(self.signed(self._table.rewards))
 
     @property
     def sweep_entries(self) -> int:
         return max(leaf.size for leaf in jax.tree.leaves(self._table))
 
-    def member_ranks(self) -> list[int]:
-        return [leaf.ndim for leaf in jax.tree.leaves(self._table)] + [0, 0, 0]
+    @property
+    def transition_storage(self) -> Transitions:
+        return self._table.transitions
+
+    def member_axes(self) -> list[str]:
+        table = self._table
+        fields = (table.rewards, "SA"), (table.leaks, "SA"), (table.terminal, "S")
+        own = [names for field, names in fields if field is not None]
+        return [*member_axes(table.transitions), *own, "", "", ""]
+
+    def contents(self) -> dict[str, Any]:
+        arrays = {f"table_{i}": leaf for i, leaf in enumerate(jax.tree.leaves(self._table))}
+        return {**arrays, "discount": self._own_discount({}), "minimize": self.minimize}
 
     def process(self) -> Process:
         cancellation = jnp.zeros((), self.dtype)
@@ -169,14 +190,15 @@ class EstimatedMDP(MDP):
         check_fits("the dense form", entries * self.dtype.itemsize)
         table = self._table
         with precision_of(self.dtype):
-            transitions = table.rows.matrix(self.num_states)
+            transitions = table.transitions.matrix(self.num_states)
             dense = DenseMDP(
                 transitions,
-                table.rewards,
+                self.rewards,
                 self._own_discount({}),
                 terminal=table.terminal,
                 episodic=True,
                 reward_per="action",
+                minimize=self.minimize,
             )
         return dense.with_labels(self.labels)
 
@@ -187,9 +209,10 @@ class EstimatedMDP(MDP):
     def arguments(self) -> dict[str, Any]:
         raise TypeError("an estimate has no constructor; keep its Experience, or use to_dense()")
 
-    def _renormalise(self) -> None:
-        table = self._table
-        rows, leaks = cast(SmoothedRows, table.rows), cast(Array, table.leaks)
-        mass = jnp.where(leaks, 1, rows.expect(jnp.ones(self.num_states, self.dtype)))
-        rows = dataclasses.replace(rows, scale=rows.scale / mass, uniform=rows.uniform / mass)
-        self._set(_table=dataclasses.replace(table, rows=rows))
+    def widened(self) -> Self:
+        if self.dtype == np.float64:
+            return self
+        table = cast(self._table, np.float64)
+        mass = jnp.where(table.leaks, 1, table.transitions.mass(np.float64))
+        table = dataclasses.replace(table, transitions=Scaled(table.transitions, 1 / mass))
+        return super().widened()._with(_table=table)

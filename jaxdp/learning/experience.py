@@ -4,16 +4,16 @@ import copy
 from typing import Any, Literal, Self
 
 import numpy as np
-from scipy import sparse
 
-from jaxdp.api.sizes import static_count
+from jaxdp.arrays import as_array, float_dtype, is_traced
 from jaxdp.learning.estimated import EstimatedMDP
 from jaxdp.learning.records import read_records
-from jaxdp.models.arrays import as_array, float_dtype, is_traced, private_copy
 from jaxdp.models.labels import Labels
-from jaxdp.models.ragged import tabulate
-from jaxdp.models.rows import Overflow, SparseRows
 from jaxdp.models.validation import as_mask, check_fits, first
+from jaxdp.solvers.arguments import static_count
+from jaxdp.transitions.interface import Transitions
+from jaxdp.transitions.listing import Listing, store
+from jaxdp.transitions.padded import Padded
 
 # Widening a table of up to this many places costs less than compiling a solver for each width.
 _SMALL_TABLE = 1 << 16
@@ -49,7 +49,7 @@ class Experience:
         self.labels = labels
         pairs = self.num_states * self.num_actions
         check_fits(f"counts for {pairs:,} states and actions", 64 * pairs)
-        self._transitions = sparse.csr_array((pairs, self.num_states), dtype=np.int64)
+        self._transitions = _csr_array((pairs, self.num_states), dtype=np.int64)
         self._endings = np.zeros(pairs, np.int64)
         self._reward_sums = np.zeros(pairs)
         self._dtype: np.dtype | None = None
@@ -70,7 +70,7 @@ class Experience:
         shape, going_on = self._transitions.shape, ~new.ended
         places = new.pairs[going_on], new.next_states[going_on]
         return self._plus(
-            sparse.csr_array((np.ones(len(places[0]), np.int64), places), shape),
+            _csr_array((np.ones(len(places[0]), np.int64), places), shape),
             np.bincount(new.pairs[new.ended], minlength=shape[0]),
             np.bincount(new.pairs, new.rewards, shape[0]),
             float_dtype(new.rewards),
@@ -110,7 +110,7 @@ class Experience:
         return self._by_pair(self._endings).copy()
 
     @property
-    def transitions(self) -> sparse.csr_array:
+    def transitions(self) -> Any:
         """``(S·A, S)``: how often row ``s·A + a`` led to each state, and the episode went on."""
         return self._transitions.copy()
 
@@ -163,7 +163,6 @@ class Experience:
             allowed = True if feasible is None else feasible
             tried = (visits > 0) & allowed
             feasible = np.where(tried.any(1, keepdims=True), tried, allowed)
-        options: dict[str, Any] = {"minimize": True} if self.minimize else {}
         lengths = self._by_pair(np.diff(self._transitions.indptr))
         model = EstimatedMDP._from_counts(
             _count_rows(self._transitions, lengths, dtype),
@@ -174,7 +173,7 @@ class Experience:
             terminal,
             smoothing,
             int(lengths.max()),
-            **options,
+            self.minimize,
         )
         model._set_discount(discount, dtype, {})
         return model.with_labels(self.labels)
@@ -201,7 +200,7 @@ class Experience:
             raise ValueError("its counts must be integers of at least 0")
         states, actions, reached = _table("transitions", arrays["transitions"], (len(counts), 3)).T
         seen = read_records(num_states, num_actions, states, actions, 0, reached, False)
-        transitions = sparse.csr_array((counts, (seen.pairs, reached)), empty._transitions.shape)
+        transitions = _csr_array((counts, (seen.pairs, reached)), empty._transitions.shape)
         dtype = float_dtype(np.zeros(0, str(arrays["dtype"]))) if "dtype" in arrays else None
         return empty._plus(transitions, endings.ravel(), sums.ravel(), dtype)
 
@@ -246,35 +245,20 @@ def _table(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     return array
 
 
-def _round_up(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+def _csr_array(*arguments: Any, **keywords: Any) -> Any:
+    from scipy import sparse  # slow to import
+
+    return sparse.csr_array(*arguments, **keywords)
 
 
-def _count_rows(counts: sparse.csr_array, lengths: np.ndarray, dtype: Any) -> SparseRows:
-    """Sizes are rounded up to powers of two, so that growing counts seldom cause a compilation."""
-
-    def padded(array: np.ndarray, size: int, dtype: Any, mode: Any = "constant") -> np.ndarray:
-        margins = [(0, 0)] * (array.ndim - 1) + [(0, size - array.shape[-1])]
-        return private_copy(np.pad(array, margins, mode), dtype)
-
-    table = tabulate(lengths, counts.indices, counts.data)
-    width, overflow = table["successors"].shape[-1], None
-    if table["successors"].size <= _SMALL_TABLE:
-        width = min(_round_up(max(width, 4)), counts.shape[1])
-    if table["overflow"] is not None:
-        _, pairs, extra, successors, amounts = table["overflow"]
-        segments = np.repeat(np.arange(len(pairs)), extra)
-        segment_of_row, size = np.zeros(lengths.shape, np.int32), _round_up(len(segments))
-        segment_of_row.flat[pairs] = 1 + np.arange(len(pairs))
-        overflow = Overflow(
-            segment_of_row,
-            padded(segments + 1, size, np.int32, "edge"),
-            padded(successors, size, np.int32),
-            padded(amounts, size, dtype),
-            _round_up(len(pairs) + 1),
-        )
-    return SparseRows(
-        padded(table["successors"], width, np.int32),
-        padded(table["probabilities"], width, dtype),
-        overflow,
-    )
+def _count_rows(counts: Any, lengths: np.ndarray, dtype: Any) -> Transitions:
+    """Rows have a power of two of places, so that growing counts seldom cause a compilation."""
+    pairs, successors = np.arange(lengths.size), counts.indices.astype(np.int32)
+    listing = Listing(lengths.shape, pairs, lengths.ravel(), successors, counts.data.astype(dtype))
+    rows = store(listing, all_pairs=True).transitions
+    if not isinstance(rows, Padded):
+        return rows
+    width = rows.table_shape[2]
+    places = min(1 << (max(width, 4) - 1).bit_length(), counts.shape[1])
+    margins = (0, 0), (0, 0), (0, max(0, places - width) * (rows.successors.size <= _SMALL_TABLE))
+    return Padded(*(np.pad(table, margins) for table in rows.outcomes()))

@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxdp.models.arrays import Array, as_array, is_traced, namespace
+from jaxdp.arrays import Array, as_array, is_traced, namespace
 from jaxdp.models.validation import as_mask, describe_member, first
 
 

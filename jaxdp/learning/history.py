@@ -4,8 +4,8 @@ import dataclasses
 
 from jax.tree_util import register_dataclass
 
+from jaxdp.arrays import Array
 from jaxdp.learning.experience import Experience
-from jaxdp.models.arrays import Array
 
 
 @register_dataclass

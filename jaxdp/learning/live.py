@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp.api.operators import q_values
-from jaxdp.api.sizes import static_count
-from jaxdp.api.solvers import solve
 from jaxdp.learning.experience import Experience
 from jaxdp.learning.exploration import EpsilonGreedy, Exploration, checked_rule
 from jaxdp.learning.history import Learned
 from jaxdp.learning.loop import Planner
-from jaxdp.solvers.solution import Solution
+from jaxdp.solution import Solution
+from jaxdp.solvers.adaptive import solve
+from jaxdp.solvers.arguments import static_count
+from jaxdp.solvers.operators import q_values
 
 
 def learn_live(

@@ -1,6 +1,5 @@
 """Model-based learning against a jaxdp model, as one compiled program."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,25 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.analysis.arguments import add_seed, add_start, as_key, is_sound
-from jaxdp.analysis.failure import UnconvergedResult
-from jaxdp.analysis.members import batch_of, for_each_member
-from jaxdp.analysis.sampling import Sampler, draw_starts, draw_uniforms
-from jaxdp.api.arguments import Request
-from jaxdp.api.sizes import static_count
-from jaxdp.api.solvers import solve
-from jaxdp.execution.failure import CAUSES
+from jaxdp.analysis.arguments import as_key, is_sound, read_seed, read_start, start_axes
+from jaxdp.analysis.sampling import Simulator, draw_starts, draw_uniforms
+from jaxdp.arrays import Array, as_array, is_traced
+from jaxdp.axes import axes, pytree, static
 from jaxdp.learning.estimated import EstimatedMDP
 from jaxdp.learning.experience import checked_smoothing
 from jaxdp.learning.exploration import EpsilonGreedy, Exploration, as_one_rule
 from jaxdp.learning.history import Learned
 from jaxdp.learning.slots import Slots
-from jaxdp.models.arrays import Array, as_array, is_traced
 from jaxdp.models.base import MDP
-from jaxdp.models.lottery import NOWHERE, draw_once
-from jaxdp.models.reductions import fused_argmax
 from jaxdp.models.validation import check_fits, describe_member, first
-from jaxdp.solvers.solution import Solution, Status
+from jaxdp.runtime.batch import Batch
+from jaxdp.runtime.failure import CAUSES, UnconvergedResult
+from jaxdp.runtime.members import map_members
+from jaxdp.solution import Solution, Status
+from jaxdp.solvers import arguments
+from jaxdp.solvers.adaptive import solve
+from jaxdp.transitions.reductions import fused_argmax
+from jaxdp.transitions.sampling import NOWHERE, draw_once
 
 Planner = Callable[..., Solution]
 
@@ -60,22 +59,24 @@ def learn(
             as an ending.
         seed: integers or JAX keys ``[...]``, such as ``np.arange(1000)``.
     """
-    steps = static_count("steps", steps, 1)
-    interval = min(steps, static_count("replan_every", replan_every, 1))
-    request = Request(mdp)
-    add_start(request, start)
-    add_seed(request, seed)
-    request.add("smoothing", np.array(checked_smoothing(smoothing)), 0, mdp.dtype)
-    request.add_count("episode_steps", steps if episode_steps is None else episode_steps, least=1)
-    parameters, rule = jax.tree.flatten(as_one_rule(exploration))
-    names = tuple(f"exploration parameter {number}" for number in range(len(parameters)))
-    for name, parameter in zip(names, parameters, strict=True):
-        request.add(name, as_array(name, parameter), 0, mdp.dtype)
+    steps = arguments.static_count("steps", steps, 1)
+    interval = min(steps, arguments.static_count("replan_every", replan_every, 1))
+    run = _Learning(
+        read_start(mdp, start),
+        read_seed(seed),
+        np.array(checked_smoothing(smoothing), mdp.dtype),
+        arguments.count("episode_steps", steps if episode_steps is None else episode_steps, 1),
+        jax.tree.map(
+            lambda x: arguments.typed(as_array("exploration", x), mdp.dtype),
+            as_one_rule(exploration),
+        ),
+        steps,
+        interval,
+        planner,
+    )
     each = 16 * (steps // interval + mdp.num_states * (1 + mdp.num_actions))
-    check_fits("the learning curves and visits", batch_of(request).size * each)
-
-    run = _Learning(steps, interval, planner, rule, names)
-    learned, status = for_each_member(run, request)
+    check_fits("the learning curves and visits", Batch.of(mdp, run).size * each)
+    learned, status = map_members(run, mdp, differentiable=False)
     if not is_traced(status) and (index := first(np.asarray(status) != 0)) is not None:
         raise _failure(learned, index, int(status[index]))
     return learned
@@ -114,26 +115,30 @@ class _Plan(NamedTuple):
     status: Array  # of the first failure
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class _Learning:
-    steps: int
-    interval: int
-    planner: Planner
-    rule: Any  # the exploration rule's tree structure
-    names: tuple[str, ...]  # of the arguments that are its leaves
+    start: Array = axes(start_axes)
+    seed: Array = axes("?")
+    smoothing: Array
+    episode_steps: Array
+    exploration: Exploration
+    steps: int = static()
+    interval: int = static()
+    planner: Planner = static()
 
-    def __call__(self, mdp: MDP, arguments: dict[str, Array]) -> tuple[Learned, Array]:
-        start, dtype, key = arguments["start"], mdp.dtype, as_key(arguments["seed"])
-        exploration = self.rule.unflatten([arguments[name] for name in self.names])
-        sampler = Sampler.of(mdp)
+    def __call__(self, mdp: MDP) -> tuple[Learned, Array]:
+        """The learner maximises; only what it reports is turned back into costs."""
+        start, dtype, key, exploration = self.start, mdp.dtype, as_key(self.seed), self.exploration
+        sampler = Simulator.of(mdp)
         slots = Slots.of(sampler.process)
         feasible = sampler.process.map_blocks(lambda block: block.rewards != -np.inf)
+        feasible = sampler.process.pairs.to_table(feasible, False)
 
         def act(tally: _Tally, q_values: Array, time: Array, fresh: Array, uniforms: Array) -> Any:
             state = jnp.where(tally.state == NOWHERE, fresh, tally.state)
             action = draw_once(exploration.probabilities(q_values[state], time), uniforms[0])
             step = jax.tree.map(jnp.squeeze, sampler.step(state[None], action[None], uniforms[1:]))
-            pair, over = (state, action), step.ended | (tally.age + 1 >= arguments["episode_steps"])
+            pair, over = (state, action), step.ended | (tally.age + 1 >= self.episode_steps)
             surprise = (step.rewards - tally.rewards[pair]) / (tally.visits[pair] + 1)
             tally = _Tally(
                 jnp.where(over, NOWHERE, step.next_states),
@@ -154,7 +159,7 @@ class _Learning:
                 tally.rewards + bonus,
                 feasible,
                 None,
-                arguments["smoothing"],
+                self.smoothing,
                 slots.longest_row,
             )
             estimate._adopt_discount(mdp)
@@ -188,9 +193,9 @@ class _Learning:
 
         starts = start > 0 if start.ndim else start == sampler.process.states()
         at_end = (starts & sampler.is_terminal(sampler.process.states())).any()
-        sound = is_sound(mdp, None, start)
-        for name in self.names:
-            sound &= ~jnp.isnan(arguments[name])
+        sound = is_sound(mdp, start)
+        for parameter in jax.tree.leaves(exploration):
+            sound &= ~jnp.isnan(parameter)
         status = jnp.where(sound, 0, int(Status.INVALID))
         status = jnp.where(at_end, _STARTS_AT_END, status).astype(np.int32)
 
@@ -201,4 +206,6 @@ class _Learning:
         beginnings = jnp.arange(0, self.steps, self.interval, dtype=np.int32)
         (tally, plan), (ends, means, episodes) = lax.scan(play_round, (tally, plan), beginnings)
         values = jnp.where(plan.status == 0, plan.values, np.nan)
-        return Learned(ends, means, episodes, plan.policy, values, tally.visits), plan.status
+        return Learned(
+            ends, mdp.signed(means), episodes, plan.policy, mdp.signed(values), tally.visits
+        ), plan.status

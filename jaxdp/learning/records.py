@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdp.models.arrays import as_array, is_traced
+from jaxdp.arrays import as_array, is_traced
 from jaxdp.models.normalise import is_state
 
 _FIELDS = ("states", "actions", "rewards", "next_states", "ended")

@@ -8,28 +8,30 @@ import dataclasses
 import math
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxdp.analysis.sampling import Step
-from jaxdp.models.arrays import Array
-from jaxdp.models.process import Process, TableProcess
-from jaxdp.models.rows import DenseRows, Rows, SparseRows
+from jaxdp.arrays import Array
 from jaxdp.models.validation import check_fits
+from jaxdp.transitions.compressed import Compressed
+from jaxdp.transitions.dense import Dense
+from jaxdp.transitions.interface import Transitions
+from jaxdp.transitions.padded import Padded
+from jaxdp.transitions.process import Process
 
 
 @dataclasses.dataclass(frozen=True)
 class Slots:
-    shape: tuple[int, int, int]
-    layout: SparseRows | None  # None if there is a counter for every next state
+    layout: Transitions
+    #: Whether a counter stands for a next state, and not for one of the simulator's outcomes.
+    by_state: bool
 
     @classmethod
     def of(cls, process: Process) -> "Slots":
-        table = process.table if isinstance(process, TableProcess) else None
-        rows = (table or process.block(process.states())).rows
-        if isinstance(rows, SparseRows):
-            slots = cls(rows.successors.shape, rows)
-        else:
-            slots = cls((process.num_states, process.num_actions, process.num_states), None)
+        rows = (process.stored or process.block(process.states())).transitions
+        if rows.pairs.names != "SA":  # a learner holds numbers for every state and action
+            rows = Padded(*rows.outcomes())
+        by_state = not isinstance(rows, Padded | Compressed)
+        slots = cls(Dense(rows.matrix(process.num_states)) if by_state else rows, by_state)
         if slots.size >= 2**31:
             raise ValueError(
                 f"learning would count {slots.size:,} outcomes; the limit is 2**31 - 1"
@@ -38,29 +40,17 @@ class Slots:
         return slots
 
     @property
-    def _overflow(self) -> int:
-        extra = self.layout and self.layout.overflow
-        return extra.successors.size if extra else 0
-
-    @property
     def size(self) -> int:
-        return math.prod(self.shape) + self._overflow
+        return math.prod(self.layout.entry_shape)
 
     @property
     def longest_row(self) -> int:
-        return self.shape[2] + self._overflow
+        return self.layout.table_shape[2]
 
     def number(self, state: Array, action: Array, step: Step) -> Array:
         """The counter of a step after which the episode goes on."""
-        _, num_actions, width = self.shape
-        outcome = jnp.maximum(step.next_states, 0) if self.layout is None else step.outcomes
-        inside = (state * num_actions + action) * width + outcome
-        return jnp.where(outcome < width, inside, np.int32(math.prod(self.shape) - width) + outcome)
+        outcome = jnp.maximum(step.next_states, 0) if self.by_state else step.outcomes
+        return self.layout.entry(self.layout.pairs.number(state, action), outcome)
 
-    def rows(self, counts: Array) -> Rows:
-        table, tail = jnp.split(counts, [math.prod(self.shape)])
-        if self.layout is None:
-            return DenseRows(table.reshape(self.shape))
-        extra = self.layout.overflow
-        extra = extra and dataclasses.replace(extra, probabilities=tail)
-        return SparseRows(self.layout.successors, table.reshape(self.shape), extra)
+    def rows(self, counts: Array) -> Transitions:
+        return self.layout.reweighted(counts.reshape(self.layout.entry_shape))

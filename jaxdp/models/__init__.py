@@ -6,5 +6,6 @@ from jaxdp.models.function import FunctionMDP
 from jaxdp.models.grid import StateGrid
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.stacking import stack
+from jaxdp.models.table import TableMDP
 
-__all__ = ["MDP", "DenseMDP", "FunctionMDP", "SparseMDP", "StateGrid", "stack"]
+__all__ = ["MDP", "DenseMDP", "FunctionMDP", "SparseMDP", "StateGrid", "TableMDP", "stack"]

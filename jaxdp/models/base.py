@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.models.arrays import (
+from jaxdp.arrays import (
     Array,
     adopt,
     as_array,
@@ -16,12 +16,13 @@ from jaxdp.models.arrays import (
     for_user,
     is_traced,
     precision_of,
-    private_copy,
 )
+from jaxdp.axes import batch_part
 from jaxdp.models.labels import Labels
-from jaxdp.models.process import Process
-from jaxdp.models.reductions import fused_max
-from jaxdp.models.validation import common_batch_shape, describe_member
+from jaxdp.models.validation import common_batch_shape, describe_member, first
+from jaxdp.transitions.interface import Transitions
+from jaxdp.transitions.pairs import Pairs
+from jaxdp.transitions.process import Process
 
 if TYPE_CHECKING:
     from jaxdp.models.dense import DenseMDP
@@ -38,6 +39,8 @@ class MDP(abc.ABC):
     _complement: Array
     #: False only if every discount is known to be below 1, which spares compiling for γ = 1.
     maybe_undiscounted: bool
+    #: Whether ``rewards`` holds costs, so that values are costs and the least is best.
+    minimize: bool = False
     #: Names of the states and actions. Outside the pytree, so that new names never recompile.
     labels: Labels | None = None
 
@@ -87,12 +90,20 @@ class MDP(abc.ABC):
     def num_actions(self) -> int: ...
 
     @abc.abstractmethod
-    def member_ranks(self) -> list[int]:
-        """For each pytree leaf, how many trailing axes belong to one member."""
+    def member_axes(self) -> list[str]:
+        """For each pytree leaf, the names of the trailing axes that belong to one member."""
 
     @abc.abstractmethod
     def process(self) -> Process:
         """The algorithms' view of a model without batch axes."""
+
+    def process_of_part(self, first: Array, size: int) -> Process:
+        """That of ``size`` states from ``first`` on, if each leaf with states holds only those."""
+        return self.process()
+
+    def differentiable_process(self) -> Process:
+        """An equal process, whose derivative is finite wherever it does not matter."""
+        return self.process()
 
     @abc.abstractmethod
     def replace(self, **changes: Any) -> Self:
@@ -109,21 +120,25 @@ class MDP(abc.ABC):
     def to_sparse(self) -> "SparseMDP": ...
 
     def widened(self) -> Self:
-        """The same model, computing in float64. Call it with x64 enabled."""
+        """The same member, computing in float64. Call it with x64 enabled."""
         if self.dtype == np.float64:
             return self
-        wide = jax.tree.map(lambda x: x.astype(np.float64) if x.dtype == np.float32 else x, self)
-        large = wide._discount > 0.5
-        wide._set(
-            _discount=jnp.where(large, 1 - wide._complement, wide._discount),
-            _complement=jnp.where(large, wide._complement, 1 - wide._discount),
-            labels=self.labels,
+        discount, complement = (x.astype(np.float64) for x in (self._discount, self._complement))
+        return self._with(
+            _discount=jnp.where(discount > 0.5, 1 - complement, discount),
+            _complement=jnp.where(discount > 0.5, complement, 1 - discount),
         )
-        wide._renormalise()
-        return wide
 
-    def _renormalise(self) -> None:  # noqa: B027
-        """Make stored rows that summed to 1 in float32 do so in float64."""
+    def signed(self, values: Any) -> Any:
+        """Between the user's values and those of `process`, which always maximises."""
+        if not self.minimize or values is None:
+            return values
+        with precision_of(values.dtype):
+            return 0 - values
+
+    @abc.abstractmethod
+    def contents(self) -> dict[str, Any]:
+        """All that defines the model, by public names: what files and digests are made of."""
 
     @property
     @abc.abstractmethod
@@ -131,15 +146,18 @@ class MDP(abc.ABC):
         """How many transition entries one backup of one member reads."""
 
     @property
-    def shares_dense_dynamics(self) -> bool:
-        """Whether backing up all members at once is one matrix product."""
-        return False
+    def transition_storage(self) -> Transitions | None:
+        """None if transitions are computed when they are needed."""
+        return None
+
+    def sharing_rows(self) -> Self | None:
+        """If all members can be backed up by one matrix product, the model that does so."""
+        return None
 
     def outcome_rewards(self, states: Array, actions: Array, outcomes: Array) -> Array | None:
         """``[n], [n], [n] -> [n]``: what each outcome pays; None if a row's outcomes pay alike.
 
-        For a model without batch axes. ``outcomes`` index the last axis of the rows that
-        ``process().block(states)`` holds.
+        For a model without batch axes. ``outcomes`` are what a `Transitions.sampler` drew.
         """
         return None
 
@@ -184,12 +202,10 @@ class MDP(abc.ABC):
             undiscounted = True
         else:
             discount = np.asarray(discount, np.float64)
-            for index in np.argwhere(~((discount >= 0) & (discount <= 1)))[:1]:
-                where = describe_member(tuple(index))
-                raise ValueError(f"discount{where} is {discount[*index]}; it must lie in [0, 1]")
-            pair = [
-                private_copy(np.broadcast_to(x, shape), dtype) for x in (discount, 1 - discount)
-            ]
+            if (index := first(~((discount >= 0) & (discount <= 1)))) is not None:
+                where = describe_member(index)
+                raise ValueError(f"discount{where} is {discount[index]}; it must lie in [0, 1]")
+            pair = [np.full(shape, x, dtype) for x in (discount, 1 - discount)]
             undiscounted = bool((discount == 1).any())
         self._set(
             _discount=adopt(pair[0]), _complement=adopt(pair[1]), maybe_undiscounted=undiscounted
@@ -240,16 +256,15 @@ class MDP(abc.ABC):
         chosen = np.arange(math.prod(shape)).reshape(shape)[index]
         coordinates = np.unravel_index(chosen, shape)
 
-        def members(leaf: Array, rank: int) -> Array:
-            own = leaf.shape[: leaf.ndim - rank]
-            if not own:
+        def members(leaf: Array, names: str) -> Array:
+            if not (own := batch_part(leaf, names)):
                 return leaf
             at = zip(coordinates[-len(own) :], own, strict=True)
             return adopt(as_array("field", leaf)[tuple(c % size for c, size in at)])
 
         leaves, structure = jax.tree.flatten(self)
         with jax.enable_x64(True):
-            model = jax.tree.unflatten(structure, map(members, leaves, self.member_ranks()))
+            model = jax.tree.unflatten(structure, map(members, leaves, self.member_axes()))
         return model._with(labels=self.labels)
 
     def vmap_axes(self) -> Self:
@@ -258,10 +273,8 @@ class MDP(abc.ABC):
         if not shape:
             raise ValueError("this model has no batch axes")
         leaves, structure = jax.tree.flatten(self)
-        ranks = zip(leaves, self.member_ranks(), strict=True)
-        return jax.tree.unflatten(
-            structure, [0 if x.ndim - n == len(shape) else None for x, n in ranks]
-        )
+        owns = map(batch_part, leaves, self.member_axes())
+        return structure.unflatten(0 if len(own) == len(shape) else None for own in owns)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As NumPy arrays: JAX would unpickle its own float64 as float32 while x64 is off.
@@ -276,6 +289,7 @@ class MDP(abc.ABC):
             parts.append(f"batch={self.batch_shape}")
         elif not is_traced(self._discount):
             parts.append(f"discount={float(self.exact_discount()):.7g}")
+        parts += ["minimize"] * self.minimize
         return f"{type(self).__name__}({', '.join(parts)}, {self.dtype})"
 
 
@@ -283,7 +297,9 @@ def _unpickle(form: type[MDP], static: Any, children: Any, labels: Labels | None
     return form._unflatten(static, jax.tree.map(adopt, children)).with_labels(labels)
 
 
-def cancellation_in_use(rewards: Array, terminal: Array | None, cancelled: Array) -> Array:
-    """``[n, A] -> [n]``: the most that cancelled in the reward of an action that can be taken."""
-    largest = fused_max(jnp.where(jnp.isfinite(rewards), cancelled, 0))
+def cancellation_in_use(
+    rewards: Array, terminal: Array | None, cancelled: Array, pairs: Pairs | None = None
+) -> Array:
+    """``[n]``: the most that cancelled in the reward of an action that can be taken."""
+    largest = (pairs or Pairs(*rewards.shape)).max(jnp.where(jnp.isfinite(rewards), cancelled, 0))
     return largest if terminal is None else jnp.where(terminal, 0, largest)

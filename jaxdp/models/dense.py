@@ -1,32 +1,19 @@
-"""Models that store a probability for every state, action and successor."""
+"""Models that are given by a probability for every state, action and successor."""
 
-import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from jaxdp.models.arrays import (
-    Array,
-    adopt,
-    as_array,
-    for_user,
-    is_traced,
-    on_host,
-    precision_of,
-    remembered,
-)
-from jaxdp.models.base import MDP
-from jaxdp.models.normalise import normalise
-from jaxdp.models.packing import pack, take_columns
-from jaxdp.models.rows import DenseRows, Rows
-from jaxdp.models.table import RewardPer, RowError, TableMDP
-from jaxdp.models.validation import check_fits, describe_row, entry, explain_row
+from jaxdp.arrays import Array, adopt, as_array, for_user
+from jaxdp.models.normalise import Reading, normalise
+from jaxdp.models.table import Rows, TableMDP
+from jaxdp.models.validation import describe_row, entry, explain_row
+from jaxdp.transitions.dense import GATHER_COST, Dense
+from jaxdp.transitions.packing import pack
+from jaxdp.transitions.padded import Padded
 
-if TYPE_CHECKING:
-    from jaxdp.models.sparse import SparseMDP
-
-# A gathered entry costs about as much as this many contiguous ones.
-_GATHER_COST = 4
+# Smaller tables stay dense, so that all of one shape can be stacked and share compiled programs.
+_LEAST_PACKED = 1 << 16
 
 
 class DenseMDP(TableMDP):
@@ -43,80 +30,49 @@ class DenseMDP(TableMDP):
         episodic: whether a row may sum to less than 1, the remainder ending the episode.
         reward_per: ``"action"`` (the default), ``"state"`` for ``[..., S]``, paid on leaving the
             state, or ``"transition"`` for ``[..., S, A, S]``.
+        minimize: whether ``rewards`` holds costs. Values are then costs too, solvers seek the
+            least, and +inf forbids an action.
+        normalize: whether to divide each row by its sum.
+        copy: False uses your arrays where they lie, if they need no change. You must then leave
+            them as they are for as long as you use the model.
+
+    Example:
+        >>> mdp = DenseMDP([[[0.5, 0.5]], [[0.0, 1.0]]], rewards=[[1.0], [0.0]], discount=0.9)
+        >>> mdp.num_states, mdp.num_actions
+        (2, 1)
     """
-
-    _DYNAMICS = ("transitions",)
-    _OUTCOME = "S"
-
-    def __init__(
-        self,
-        transitions: Array,
-        rewards: Array,
-        discount: Array,
-        *,
-        terminal: Array | None = None,
-        feasible: Array | None = None,
-        episodic: bool = False,
-        reward_per: RewardPer | None = None,
-    ) -> None:
-        given = {"transitions": transitions, "rewards": rewards, "discount": discount}
-        masks = {"terminal": terminal, "feasible": feasible}
-        self._assign({**given, **masks, "episodic": episodic, "reward_per": reward_per})
 
     @property
     def transitions(self) -> Array:
-        """``[..., S, A, S]``."""
-        return for_user(self._probabilities)
+        """``[..., S, A, S]``. A table that is mostly zeros is written out anew each time."""
+        return for_user(self.to_dense()._transitions.probabilities)  # type: ignore[attr-defined]
+
+    @property
+    def _outcome_axis(self) -> str:
+        return "T"
 
     def _dynamics(self) -> dict[str, Any]:
         return {"transitions": self.transitions}
 
-    def _rows(self) -> Rows:
-        return DenseRows(self._probabilities)
+    def _read(self, given: dict[str, Any], reading: Reading) -> Rows:
+        table = as_array("transitions", given["transitions"])
+        _check_shape(table.shape)
+        size, packed = table.shape[-1], None
+        packs = isinstance(table, np.ndarray) and given["reward_per"] != "transition"
+        if packs and table.size >= _LEAST_PACKED:
+            packed = pack(table, size // GATHER_COST)
+        if packed is None:
+            probabilities, kinds, terms = normalise(table, reading)
+            storage: Any = Dense(adopt(probabilities))
+        else:
+            probabilities, kinds, terms = normalise(packed[1], reading._replace(copy=False))
+            storage = Padded(adopt(packed[0]), adopt(probabilities))
 
-    def _set_dynamics(self, given: dict[str, Any], dtype: np.dtype) -> RowError:
-        transitions = as_array("transitions", given["transitions"])
-        _check_shape(transitions.shape)
-        probabilities, kinds, terms = map(adopt, normalise(transitions, dtype, self.episodic))
-        self._set(_probabilities=probabilities, _kinds=kinds, _terms=terms)
-        size = self.num_states
-        return lambda at: explain_row(
-            "transitions", describe_row(at), entry(transitions, at, 1), np.arange(size), size
-        )
+        def explain(at: tuple[int, ...]) -> ValueError:
+            row = entry(table, at, 1), np.arange(size)
+            return explain_row("transitions", describe_row(at), *row, size)
 
-    @property
-    def shares_dense_dynamics(self) -> bool:
-        return math.prod(self._table_shape[:-3]) == 1 < math.prod(self.batch_shape)
-
-    def _find_fastest_form(self) -> MDP:
-        mostly_zero = _GATHER_COST * np.asarray(self._terms).max() <= self.num_states
-        return self.to_sparse().fastest_form() if mostly_zero else self
-
-    def to_dense(self) -> "DenseMDP":
-        """This model."""
-        return self
-
-    def to_sparse(self) -> "SparseMDP":
-        """The same model with only its non-zero transitions, as wide as its longest row."""
-        from jaxdp.models.sparse import SparseMDP  # it converts back, so it imports this module
-
-        if is_traced(self._probabilities, self._terms):
-            raise ValueError("to_sparse needs concrete transitions, to count their non-zeros")
-        successors, probabilities = remembered(_packed, self._probabilities, self._terms)
-        rewards = self._rewards
-        if self.reward_per == "transition":
-            with precision_of(self.dtype):
-                rewards = take_columns(on_host(rewards), on_host(successors))
-        return SparseMDP._converted(
-            self, _successors=successors, _probabilities=probabilities, _rewards=rewards
-        )
-
-
-def _packed(transitions: Array, terms: Array) -> list[Array]:
-    width = max(1, int(np.asarray(terms).max()))
-    size = math.prod(transitions.shape[:-1]) * width * (4 + transitions.dtype.itemsize)
-    check_fits("the sparse form", size)
-    return list(map(adopt, pack(np.asarray(transitions), width)))
+        return Rows(storage, kinds, terms, explain)
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:

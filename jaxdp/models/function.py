@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import jax
@@ -12,10 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.models.arrays import (
+from jaxdp import programs
+from jaxdp.arrays import (
     Array,
+    ArrayLike,
     adopt,
     as_array,
+    float_dtype,
     for_user,
     precision_of,
     private_copy,
@@ -23,9 +26,7 @@ from jaxdp.models.arrays import (
 )
 from jaxdp.models.base import MDP
 from jaxdp.models.dense import DenseMDP
-from jaxdp.models.generated import block_starts, block_states, generate, map_states
-from jaxdp.models.process import Process
-from jaxdp.models.reductions import SHORT_AXIS, fused_max
+from jaxdp.models.normalise import distributions
 from jaxdp.models.rule import Outcomes, Rule, trace_rule
 from jaxdp.models.snapshot import Closure, Inputs
 from jaxdp.models.sparse import SparseMDP
@@ -33,12 +34,16 @@ from jaxdp.models.validation import (
     COMPLETE,
     INVALID,
     check_fits,
+    check_normalize,
     check_num_states,
     check_usable,
     common_batch_shape,
     describe_row,
     explain_row,
 )
+from jaxdp.transitions.generated import block_starts, block_states, generate, map_states
+from jaxdp.transitions.process import Process
+from jaxdp.transitions.reductions import SHORT_AXIS, fused_argmax, fused_max, gather
 
 T = TypeVar("T")
 
@@ -59,6 +64,13 @@ class FunctionMDP(MDP):
         episodic: whether a row may sum to less than 1, the remainder ending the episode.
         batch_axes: how many leading axes of each leaf of ``params`` are batch axes: one number,
             or a pytree of them that is a prefix of ``params``. Batch axes broadcast.
+        minimize, normalize: as in `DenseMDP`.
+
+    Example:
+        >>> def step(state, action, params):
+        ...     return (state + action) % 10, 1.0, params["pay"] * (state == 9)
+        >>> FunctionMDP(step, num_states=10, num_actions=2, discount=0.9, params={"pay": 1.0})
+        FunctionMDP(states=10, actions=2, discount=0.9, float64)
     """
 
     _ARRAYS = ("_params", "_discount", "_complement")
@@ -74,29 +86,34 @@ class FunctionMDP(MDP):
         step: Callable[[Array, Array, Any], tuple[Array, Array, Array]],
         num_states: int,
         num_actions: int,
-        discount: Array,
+        discount: ArrayLike,
         params: Any = None,
         *,
         terminal: Callable[[Array, Any], Array] | None = None,
         feasible: Callable[[Array, Array, Any], Array] | None = None,
         episodic: bool = False,
         batch_axes: Any = 0,
+        minimize: bool = False,
+        normalize: bool = False,
     ) -> None:
+        check_normalize(normalize, episodic)
         functions = {"step": step, "terminal": terminal, "feasible": feasible}
         for name, function in functions.items():
             if not callable(function) and (function is not None or name == "step"):
                 raise ValueError(f"{name} must be a function, not {type(function).__name__}")
         num_states = check_num_states(_size("num_states", num_states))
         num_actions = _size("num_actions", num_actions)
-        dtype = self._dtype_for(jax.tree.leaves(params), discount)
+        dtype = float_dtype(*jax.tree.leaves(params))
         with precision_of(dtype):
             self._set_params(params, batch_axes, dtype)
             types = self._member_types().params
             rule, captured = trace_rule(
                 functions, num_states, num_actions, bool(episodic), types, dtype
             )
+            slack = math.inf if normalize else 0.0
+            rule = dataclasses.replace(rule, minimize=bool(minimize), slack=slack)
             self._set_captured(rule, captured)
-            self._set_discount(discount, dtype, self._batches())
+            self._set_own_discount(discount, dtype)
             if tracing():
                 self._set(_rule=rule)
             else:
@@ -104,6 +121,12 @@ class FunctionMDP(MDP):
                 distinct = _distinct(rule, structure, tuple(leaves))
                 self._set(_rule=dataclasses.replace(rule, distinct=distinct))
                 self._check()
+
+    def _set_own_discount(self, discount: ArrayLike, dtype: np.dtype) -> None:
+        """A traced discount may narrow the solve. The functions keep their own precision."""
+        dtype = self._dtype_for([np.empty(0, dtype)], discount)
+        with precision_of(dtype):
+            self._set_discount(discount, dtype, self._batches())
 
     def _set_params(self, params: Any, batch_axes: Any, dtype: np.dtype) -> None:
         named, structure = jax.tree.flatten_with_path(params)
@@ -150,13 +173,13 @@ class FunctionMDP(MDP):
 
     def _check(self) -> None:
         """Run every row once, to refuse a faulty one."""
-        faults = np.asarray(
-            compiled(_first_faults, self._rule, self._ranks, self.dtype)(self._params)
-        )
+        static = self._rule, self._ranks, self.dtype
+        faults = np.asarray(programs.call(_first_faults, static, self._params))
         for member in np.argwhere(faults < self.num_states)[:1]:
             self._explain(tuple(member), int(faults[*member]))
 
     def _explain(self, member: tuple[int, ...], state: int) -> None:
+        """Raise for this state, unless its probabilities were only rounded when written."""
         rule, states = self._rule, jnp.array([state], jnp.int32)
         params = _member(self._params, self._ranks, member)
         found = jax.tree.map(np.asarray, rule.for_pairs(lambda found: found, params, states, None))
@@ -168,6 +191,11 @@ class FunctionMDP(MDP):
         kinds = np.where(
             np.isnan(unpaid.payoffs(params, states, None, self.dtype)[0]), INVALID, COMPLETE
         )
+        rounded = (kinds == INVALID) & ~distributions(found.probabilities)[1]
+        misses = abs(found.probabilities.sum(-1, dtype=np.float64) - 1)[rounded]
+        if (slack := 2 * float(misses.max(initial=0))) > max(rule.slack, 1e-7):
+            self._set(_rule=dataclasses.replace(rule, slack=slack))
+            return self._check()
 
         def place(at: tuple[int, ...]) -> tuple[int, ...]:
             return (*member, state, at[-1])
@@ -176,7 +204,9 @@ class FunctionMDP(MDP):
             row = found.probabilities[at], found.successors[at]
             return explain_row("step's row", describe_row(place(at)), *row, rule.num_states)
 
-        check_usable(rewards, kinds, None, None, row_error, place)
+        check_usable(
+            self.signed(rewards), kinds, None, None, row_error, place, minimize=rule.minimize
+        )
 
     @property
     def num_states(self) -> int:
@@ -198,8 +228,17 @@ class FunctionMDP(MDP):
     def sweep_entries(self) -> int:
         return self.num_states * self.num_actions * self._rule.distinct
 
-    def member_ranks(self) -> list[int]:
-        return [*self._ranks, 0, 0]
+    @property
+    def minimize(self) -> bool:  # type: ignore[override]
+        return self._rule.minimize
+
+    def member_axes(self) -> list[str]:
+        return ["?" * rank for rank in (*self._ranks, 0, 0)]
+
+    def contents(self) -> dict[str, Any]:
+        arrays = {f"params_{i}": leaf for i, leaf in enumerate(jax.tree.leaves(self._params))}
+        discount, rule = self._own_discount(self._batches()), self._rule
+        return {**arrays, "discount": discount, "step": rule.digest, "portable": rule.portable}
 
     def arguments(self) -> dict[str, Any]:
         rule, (params, captured), batches = self._rule, self._params, self._batches()
@@ -210,6 +249,8 @@ class FunctionMDP(MDP):
             "num_states": rule.num_states,
             "num_actions": rule.num_actions,
             "episodic": rule.episodic,
+            "minimize": rule.minimize,
+            "normalize": rule.slack == math.inf,
             "discount": self._own_discount(batches),
             "params": self.params,
             "batch_axes": jax.tree.unflatten(
@@ -221,11 +262,9 @@ class FunctionMDP(MDP):
         arguments = self.arguments()
         self._check_names(changes, tuple(arguments))
         arguments.update(changes)
-        dtype = self._dtype_for([np.empty(0, self.dtype)], arguments["discount"])
-        if changes.keys() <= {"discount"} and dtype == self.dtype:
+        if changes.keys() <= {"discount"}:
             model = self._with()
-            with precision_of(dtype):
-                model._set_discount(arguments["discount"], dtype, self._batches())
+            model._set_own_discount(arguments["discount"], self.dtype)
             return model
         if "batch_axes" not in changes and not any(jax.tree.leaves(arguments["batch_axes"])):
             arguments["batch_axes"] = 0
@@ -239,13 +278,46 @@ class FunctionMDP(MDP):
         with precision_of(self.dtype):
             return generate(self._rule, self._params, self._discount, self._complement)
 
+    def process_of_part(self, first: Array, size: int) -> Process:
+        rule, params = _PartOfRule(self._rule, size), (self._params, first)
+        return generate(rule, params, self._discount, self._complement)  # type: ignore[arg-type]
+
+    def differentiable_process(self) -> Process:
+        """``step`` never sees a forbidden action or a terminal state.
+
+        Its derivative there may be infinite, as for the log of no consumption, and 0 · ∞ is NaN.
+        """
+        rule, fixed = self._rule, lax.stop_gradient(self).process()
+        allowed = fixed.map_blocks(lambda block: block.rewards != -np.inf)
+        used = allowed if fixed.terminal is None else allowed & ~fixed.terminal[:, None]
+        any_used, action_of = fused_argmax(used.astype(np.float32))
+        _, spare = fused_argmax(any_used)
+        state_of = jnp.where(any_used > 0, fixed.states(), spare)
+
+        def step(state: Array, action: Array, params: tuple) -> tuple:
+            own, _, used, state_of, action_of = params
+            stand_in = gather(state_of, state)
+            action = jnp.where(used[state, action], action, gather(action_of, stand_in))
+            return rule.step(stand_in, action, own)
+
+        ends = rule.terminal
+        guarded = dataclasses.replace(
+            rule,
+            step=step,
+            feasible=lambda state, action, params: params[1][state, action],
+            terminal=None if ends is None else lambda state, params: ends(state, params[0]),
+        )
+        params = self._params, allowed, used, state_of, action_of
+        return generate(guarded, params, self._discount, self._complement)
+
     def outcome_rewards(self, states: Array, actions: Array, outcomes: Array) -> Array | None:
         if not self._rule.pays_by_outcome:
             return None
         paid = self._rule.for_pairs(
             lambda found: found.rewards, self._params, states, actions[:, None]
         )
-        return jnp.take_along_axis(paid[:, 0], outcomes[:, None], 1)[:, 0].astype(self.dtype)
+        drawn = jnp.take_along_axis(paid[:, 0], outcomes[:, None], 1)[:, 0]
+        return self.signed(drawn.astype(self.dtype))
 
     def to_sparse(self) -> SparseMDP:
         """The same model as tables, with the K outcomes that ``step`` returns."""
@@ -253,7 +325,7 @@ class FunctionMDP(MDP):
         each = 4 + self.dtype.itemsize * (1 + rule.pays_by_outcome)
         check_fits("the sparse form", self._row_count() * rule.width * each)
         with precision_of(self.dtype):
-            found, ends = compiled(_tabulate, rule, self._ranks, self.dtype)(self._params)
+            found, ends = programs.call(_tabulate, (rule, self._ranks, self.dtype), self._params)
             table = SparseMDP(
                 found.successors,
                 found.probabilities,
@@ -262,6 +334,7 @@ class FunctionMDP(MDP):
                 terminal=ends,
                 feasible=found.feasible,
                 episodic=rule.episodic,
+                minimize=rule.minimize,
                 reward_per="transition" if rule.pays_by_outcome else "action",
             )
         return table._with_discount_of(self).with_labels(self.labels)
@@ -273,6 +346,25 @@ class FunctionMDP(MDP):
 
     def _row_count(self) -> int:
         return math.prod(common_batch_shape(self._batches())) * self.num_states * self.num_actions
+
+
+@dataclasses.dataclass(frozen=True)
+class _PartOfRule:
+    """A rule for one device's states, counted from 0. Its parameters are ``(params, first)``."""
+
+    rule: Rule
+    num_states: int
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = getattr(self.rule, name)
+        if name not in ("rows", "payoffs", "ends"):
+            return attribute
+
+        def shifted(params: Any, states: Array, *rest: Any, **named: Any) -> Any:
+            states = (params[1] + states).clip(max=self.rule.num_states - 1)
+            return attribute(params[0], states, *rest, **named)
+
+        return shifted
 
 
 def _size(name: str, size: Any) -> int:
@@ -316,16 +408,6 @@ def _map_members(function: Callable[[Any], T], params: Any, ranks: tuple[int, ..
     return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), results)
 
 
-@functools.lru_cache(32)
-def _jitted(function: Callable[..., Any], static: tuple[Hashable, ...]) -> Callable[..., Any]:
-    return jax.jit(functools.partial(function, *static))
-
-
-def compiled(function: Callable[..., T], *static: Hashable) -> Callable[..., T]:
-    """``function(*static, *arrays)`` as a program of the arrays. Only the latest few are kept."""
-    return _jitted(function, static)
-
-
 def _for_each_block(function: Callable[[Array], T], rule: Rule) -> T:
     starts, size = block_starts(rule, rule.num_actions * rule.width)
     if size == rule.num_states:  # spares compiling a loop
@@ -338,7 +420,7 @@ def _distinct(rule: Rule, structure: Any, types: tuple[jax.ShapeDtypeStruct, ...
     """`Rule.distinct`, which holds for any values of the inputs and so is found once."""
     if not _may_merge(rule, jax.tree.unflatten(structure, types)):
         return rule.width
-    return int(compiled(_count_distinct, rule, structure, types)())
+    return int(programs.call(_count_distinct, (rule, structure, types)))
 
 
 def _may_merge(rule: Rule, params: Inputs) -> bool:
@@ -384,7 +466,7 @@ def _tabulate(
     rule: Rule, ranks: tuple[int, ...], dtype: np.dtype, params: Inputs
 ) -> tuple[Outcomes, Array | None]:
     def typed(found: Outcomes) -> Outcomes:
-        probabilities = found.probabilities.astype(rule.source)
+        probabilities = rule.rescaled(found.probabilities, dtype)
         return found._replace(probabilities=probabilities, rewards=found.rewards.astype(dtype))
 
     def member(params: Any) -> tuple[Outcomes, Array | None]:

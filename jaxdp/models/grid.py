@@ -6,7 +6,7 @@ import operator
 
 import numpy as np
 
-from jaxdp.models.arrays import Array, namespace
+from jaxdp.arrays import Array, namespace
 
 
 @dataclasses.dataclass(frozen=True)

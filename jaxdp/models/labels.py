@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxdp.models.arrays import is_traced
+from jaxdp.arrays import is_traced
 
 if TYPE_CHECKING:
     import pandas as pd

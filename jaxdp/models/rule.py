@@ -11,14 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.models.arrays import Array
+from jaxdp.arrays import Array
 from jaxdp.models.base import cancellation_in_use
-from jaxdp.models.normalise import is_state, normalise_in_jax
-from jaxdp.models.process import average_rewards, masked_rewards
-from jaxdp.models.reductions import SHORT_AXIS
-from jaxdp.models.rows import SparseRows
+from jaxdp.models.normalise import divided_by_sum, is_state, normalise_in_jax
 from jaxdp.models.snapshot import Signature, Snapshot, equations, snapshot
 from jaxdp.models.validation import INVALID, LEAKING
+from jaxdp.transitions.interface import average
+from jaxdp.transitions.padded import Padded
+from jaxdp.transitions.process import masked_rewards
+from jaxdp.transitions.reductions import SHORT_AXIS, fused_sum
 
 T = TypeVar("T")
 
@@ -58,6 +59,9 @@ class Rule:
     distinct: int = 0
     pays_by_outcome: bool = False
     costly: bool = False
+    minimize: bool = False
+    #: A row that misses 1 by up to this much is divided by its sum.
+    slack: float = 0.0
 
     @functools.cached_property
     def digest(self) -> str:
@@ -98,8 +102,17 @@ class Rule:
             return jax.vmap(each, (0, None))(states, jnp.arange(self.num_actions, dtype=jnp.int32))
         return jax.vmap(each)(states, actions.astype(jnp.int32))
 
+    def rescaled(self, row: Array, dtype: Any) -> Array:
+        """A row's probabilities, divided by their sum if that is within the `slack`."""
+        if not self.slack:
+            return row.astype(self.source)
+        excess = (row := row.astype(dtype)).sum() - 1
+        rescaled = (abs(excess) <= self.slack) & ((excess > 0) | (not self.episodic))
+        return jnp.where(rescaled, divided_by_sum(row), row)
+
     def _normalised(self, found: Outcomes, dtype: Any) -> tuple[Array, Array]:
-        return normalise_in_jax(found.probabilities, dtype, self.episodic, self.source)
+        row = self.rescaled(found.probabilities, dtype)
+        return normalise_in_jax(row, dtype, self.episodic, self.source)
 
     def _merged(self, successors: Array, probabilities: Array) -> tuple[Array, Array]:
         if self.distinct == self.width:
@@ -109,15 +122,15 @@ class Rule:
 
     def rows(
         self, params: Any, states: Array, actions: Array | None, dtype: Any, merge: bool
-    ) -> SparseRows:
+    ) -> Padded:
         """With ``merge``, the outcomes that end every row with one successor count as one."""
 
-        def row(found: Outcomes) -> SparseRows:
+        def row(found: Outcomes) -> Padded:
             successors, (probabilities, _) = found.successors, self._normalised(found, dtype)
             if merge:
                 successors, probabilities = self._merged(successors, probabilities)
             known = is_state(successors, self.num_states)
-            return SparseRows(jnp.where(known, successors, 0).astype(jnp.int32), probabilities)
+            return Padded(jnp.where(known, successors, 0).astype(jnp.int32), probabilities)
 
         return self.for_pairs(row, params, states, actions)
 
@@ -129,9 +142,10 @@ class Rule:
         def payoff(found: Outcomes) -> tuple[Array, ...]:
             probabilities, kind = self._normalised(found, dtype)
             reward, cancelled = found.rewards.astype(dtype), None
+            reward = -reward if self.minimize else reward
             if self.pays_by_outcome:
-                average = _average_many if self.width > SHORT_AXIS else average_rewards
-                reward, cancelled = average(probabilities, reward)
+                mean = _average_many if self.width > SHORT_AXIS else _average
+                reward, cancelled = mean(probabilities, reward)
             successors, probabilities = self._merged(found.successors, probabilities)
             stray = (probabilities > 0) & ~is_state(successors, self.num_states)
             invalid = (kind == INVALID) | stray.any()
@@ -146,15 +160,19 @@ class Rule:
         return rewards, leaks, cancelled
 
 
+def _average(weights: Array, rewards: Array) -> tuple[Array, Array]:
+    return average(weights, rewards, fused_sum)
+
+
 @jax.custom_jvp
 def _average_many(weights: Array, rewards: Array) -> tuple[Array, Array]:
-    """`average_rewards` for long rows in a block, where writing the terms out once is fastest."""
+    """`_average` for long rows in a block, where writing the terms out once is fastest."""
     paid = jnp.where(weights > 0, weights * rewards, 0)
     mean = paid.sum()
     return mean, jnp.maximum(abs(paid).sum() - abs(mean), 0)
 
 
-_average_many.defjvp(lambda *at: jax.jvp(average_rewards, *at))
+_average_many.defjvp(lambda *at: jax.jvp(_average, *at))
 
 
 def trace_rule(

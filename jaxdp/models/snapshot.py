@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from jaxdp.models.arrays import is_traced
+from jaxdp.arrays import is_traced
 from jaxdp.models.digest import digest_of
 
 

@@ -1,42 +1,45 @@
 """Models that list the possible successors of each state and action."""
 
-import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.models import ragged
-from jaxdp.models.arrays import (
+from jaxdp.arrays import (
     Array,
+    ArrayLike,
     adopt,
     as_array,
+    float_dtype,
     for_user,
+    is_traced,
     namespace,
-    on_host,
     precision_of,
-    remembered,
+    private_copy,
 )
-from jaxdp.models.dense import DenseMDP
-from jaxdp.models.normalise import clamp_successors, normalise, unless_zero
-from jaxdp.models.packing import take_columns, unpack
-from jaxdp.models.rows import Overflow, Rows, SparseRows
-from jaxdp.models.stencil import find_offsets
-from jaxdp.models.table import RewardPer, RowError, TableMDP
+from jaxdp.models.matrices import join_overflow, read_matrices, read_pairs, split_overflow
+from jaxdp.models.normalise import (
+    Reading,
+    normalise,
+    normalise_listing,
+    read_successors,
+    unless_zero,
+)
+from jaxdp.models.table import Held, RewardPer, Rows, TableMDP
 from jaxdp.models.validation import (
     COMPLETE,
     INVALID,
+    LEAKING,
+    as_mask,
     batch_axes,
-    check_fits,
     check_num_states,
     common_batch_shape,
     describe_row,
     entry,
     explain_row,
 )
+from jaxdp.transitions.listing import Listing, Stored, entries_of, store
+from jaxdp.transitions.padded import Padded
 
 
 class SparseMDP(TableMDP):
@@ -50,146 +53,135 @@ class SparseMDP(TableMDP):
         rewards: ``[..., S, A]``, or ``[..., S, A, K]`` with ``reward_per="transition"``.
         overflow: ``[..., E, 4]``, further outcomes of the few rows that have more than K, each as
             (state, action, successor, probability).
+
+    Example:
+        >>> SparseMDP([[[1]], [[0]]], [[[1.0]], [[1.0]]], rewards=[[0.0], [2.0]], discount=0.5)
+        SparseMDP(states=2, actions=1, discount=0.5, float64)
     """
 
     _DYNAMICS = ("probabilities", "successors", "overflow")
-    _OUTCOME = "K"
-    _RANKS: ClassVar[dict[str, Any]] = {
-        "_successors": 3,
-        **TableMDP._RANKS,
-        "_unknown": 3,
-        "_strays": 2,
-        "_overflow": (2, 1, 1, 1),
-    }
-    _ARRAYS = tuple(_RANKS)
-    _STATIC = (*TableMDP._STATIC, "_offsets")
-
-    _successors: Array
-    # Where the given successor was no state: other probabilities must not bring it into use.
-    _unknown: Array | None
-    # The rows that give such a successor a positive probability.
-    _strays: Array | None
-    _overflow: Overflow | None
-    # `SparseRows.offsets`. Only `fastest_form` sets it, so users' models share one pytree type.
-    _offsets: tuple[int, ...] | None
 
     def __init__(
         self,
-        successors: Array,
-        probabilities: Array,
-        rewards: Array,
-        discount: Array,
+        successors: ArrayLike,
+        probabilities: ArrayLike,
+        rewards: ArrayLike,
+        discount: ArrayLike,
         *,
-        terminal: Array | None = None,
-        feasible: Array | None = None,
+        terminal: ArrayLike | None = None,
+        feasible: ArrayLike | None = None,
         episodic: bool = False,
         reward_per: RewardPer | None = None,
-        overflow: Array | None = None,
+        overflow: ArrayLike | None = None,
+        minimize: bool = False,
+        normalize: bool = False,
+        copy: bool = True,
     ) -> None:
-        table = {"successors": successors, "probabilities": probabilities, "overflow": overflow}
-        given = {"rewards": rewards, "discount": discount, "terminal": terminal}
-        options = {"feasible": feasible, "episodic": episodic, "reward_per": reward_per}
-        self._assign({**table, **given, **options})
+        self._build(
+            {"successors": successors, "probabilities": probabilities, "overflow": overflow}
+            | {"rewards": rewards, "discount": discount, "terminal": terminal}
+            | {"feasible": feasible, "episodic": episodic, "reward_per": reward_per}
+            | {"minimize": minimize, "normalize": normalize, "copy": copy}
+        )
 
     @classmethod
     def from_scipy(
         cls,
         matrix: Any,
-        rewards: Array,
-        discount: Array,
+        rewards: Any,
+        discount: ArrayLike,
         *,
-        states: Array | None = None,
-        actions: Array | None = None,
-        terminal: Array | None = None,
-        feasible: Array | None = None,
-        episodic: bool = False,
+        states: ArrayLike | None = None,
+        actions: ArrayLike | None = None,
         reward_per: RewardPer | None = None,
-    ) -> "SparseMDP":
-        """A model from SciPy sparse matrices, in memory proportional to their entries.
+        **options: Any,
+    ) -> Self:
+        """A model from SciPy sparse matrices, whose time and memory follow their entries.
 
         Args:
             matrix: one ``(S·A, S)`` matrix with row ``s·A + a``; a list of A ``(S, S)`` matrices;
                 or, with ``states`` and ``actions``, an ``(L, S)`` matrix with a row for each pair.
             rewards: ``[..., S, A]``, or ``[..., L]`` with pairs; ``[..., S]`` if given by state.
+                Sparse matrices in the layout of ``matrix`` give a reward for each transition.
             states, actions: ``[L]``. A pair that is not listed is infeasible.
+            options: the other keywords of the constructor.
         """
-        from jaxdp.models.matrices import read_matrices, read_pairs  # SciPy is slow to import
-
-        if reward_per == "transition":
-            raise ValueError("from_scipy takes rewards by action or by state, not by transition")
+        options.pop("copy", None)  # the entries are laid out anew in any case
         if states is None and actions is None:
-            arguments = {**read_matrices(matrix), "rewards": rewards, "feasible": feasible}
+            listing, order = read_matrices(matrix, rewards), None
         else:
-            by_state = reward_per == "state"
-            arguments = read_pairs(matrix, states, actions, rewards, feasible, by_state)
-        return cls(
-            **arguments,
-            discount=discount,
-            terminal=terminal,
-            episodic=episodic,
-            reward_per=reward_per or "action",
+            listing, order = read_pairs(matrix, rewards, states, actions)
+        if listing.rewards is not None:
+            return cls.from_listing(listing, None, discount, reward_per="transition", **options)
+        if reward_per == "transition":
+            raise ValueError("for a reward on each transition, pass rewards as a sparse matrix")
+        if order is not None and reward_per != "state":
+            rewards = as_array("rewards", rewards)
+            batch_axes("rewards", rewards, "L", (len(listing.pairs),))
+            return cls.from_listing(listing, rewards[..., order], discount, by_row=True, **options)
+        return cls.from_listing(listing, rewards, discount, reward_per=reward_per, **options)
+
+    @classmethod
+    def from_listing(
+        cls,
+        listing: Listing,
+        rewards: Any,
+        discount: ArrayLike,
+        *,
+        by_row: bool = False,
+        terminal: ArrayLike | None = None,
+        feasible: ArrayLike | None = None,
+        episodic: bool = False,
+        reward_per: RewardPer | None = None,
+        minimize: bool = False,
+        normalize: bool = False,
+    ) -> Self:
+        """What readers build on. A pair that is not listed is infeasible.
+
+        ``rewards`` is None if the listing has them, and ``[..., L]`` if they go ``by_row``.
+        """
+        check_num_states(listing.shape[-2])
+        paid = listing.rewards if rewards is None else rewards
+        reading = Reading(float_dtype(listing.probabilities), episodic, normalize)
+        if not is_traced(paid):
+            reading = reading._replace(dtype=float_dtype(listing.probabilities, paid))
+        rows, stored = _store(listing, reading)
+        storage, index = stored.transitions, stored.per_pair(np.arange(len(listing.pairs)), -1)
+        if rewards is None and getattr(storage, "owners", None) is not None:
+            # Long rows have no table in which `rewards` could show one for each outcome.
+            chances = listing.probabilities
+            rewards = listing.per_row(chances * np.where(chances > 0, listing.rewards, 0))
+            mass = listing.per_row(chances)
+            rewards = rewards / np.where((mass > 0) & (not episodic), mass, 1)
+            rewards, by_row, reward_per = rewards.astype(reading.dtype), True, "action"
+        if rewards is None:
+            rewards, reward_per = Held(private_copy(stored.rewards, reading.dtype)), "transition"
+        elif by_row:
+            with precision_of(dtype := float_dtype(listing.probabilities, rewards)):
+                rewards = (
+                    namespace(rewards).where(index < 0, 0, rewards[..., index])
+                    if rewards.size
+                    else np.zeros(index.shape)
+                )
+                rewards = Held(private_copy(rewards, dtype))
+        allowed: Any = index >= 0
+        if feasible is not None:
+            feasible = as_mask("feasible", as_array("feasible", feasible))
+            batch_axes("feasible", feasible, "S, A", listing.shape[-2:])
+            allowed = (storage.pairs.from_table(feasible) != 0) & allowed
+        everything = feasible is None and allowed.all()
+        model = object.__new__(cls)
+        model._build(
+            {"rewards": rewards, "discount": discount, "terminal": terminal, "episodic": episodic}
+            | {"feasible": None if everything else Held(allowed), "minimize": minimize}
+            | {"reward_per": reward_per or "action", "normalize": normalize},
+            rows,
         )
+        return model
 
-    @property
-    def successors(self) -> Array:
-        """``[..., S, A, K]``; padding that was no state number reads 0."""
-        return self._successors
-
-    @property
-    def probabilities(self) -> Array:
-        """``[..., S, A, K]``."""
-        return for_user(self._probabilities)
-
-    @property
-    def overflow(self) -> np.ndarray | None:
-        """``[..., E, 4]``, the outcomes that are not in the tables, or None."""
-        return None if self._overflow is None else ragged.as_entries(self._overflow)
-
-    @property
-    def sweep_entries(self) -> int:
-        extra = 0 if self._overflow is None else self._overflow.segments.shape[-1]
-        return super().sweep_entries + extra
-
-    def _dynamics(self) -> dict[str, Any]:
-        successors = self._successors
-        if self._unknown is not None:
-            unknown, successors = on_host(self._unknown), on_host(successors)
-            successors = namespace(unknown, successors).where(unknown, -1, successors)
-        table = {"successors": successors, "probabilities": self.probabilities}
-        return {**table, "overflow": self.overflow}
-
-    def _rows(self) -> Rows:
-        return SparseRows(self._successors, self._probabilities, self._overflow, self._offsets)
-
-    def _find_fastest_form(self) -> "SparseMDP":
-        if (extra := self._overflow) is not None:
-            if extra.group > 1 or extra.segments.ndim > 1:
-                return self
-            return self._with(_overflow=ragged.in_groups(extra))
-        offsets = remembered(find_offsets, self._successors, self._probabilities)
-        return self if offsets == self._offsets else self._with(_offsets=offsets)
-
-    def _row_kinds(self, view: Callable[[Array], Array]) -> Array | None:
-        kinds, strays = view(self._kinds), view(self._strays)
-        if strays is None:
-            return kinds
-        return namespace(kinds, strays).where(strays, INVALID, COMPLETE if kinds is None else kinds)
-
-    def _batches(self) -> dict[str, tuple[int, ...]]:
-        if self._overflow is not None and self.reward_per == "transition":
-            raise ValueError("a model with overflow takes rewards by action or by state")
-        return {"successors": self._successors.shape[:-3], **super()._batches()}
-
-    def _set_dynamics(self, given: dict[str, Any], dtype: np.dtype) -> RowError:
-        if given.get("overflow") is not None or self.__dict__.get("_overflow") is not None:
-            # A long row is normalised as a whole, whichever part of it changes.
-            given = {
-                name: given[name] if name in given else self._dynamics()[name]
-                for name in self._DYNAMICS
-            }
+    def _read(self, given: dict[str, Any], reading: Reading) -> Rows:
         successors, probabilities = (
-            as_array(name, given[name] if name in given else self.__dict__[f"_{name}"])
-            for name in ("successors", "probabilities")
+            as_array(name, given[name]) for name in ("successors", "probabilities")
         )
         if probabilities.ndim < 3 or 0 in probabilities.shape:
             raise ValueError(
@@ -199,84 +191,101 @@ class SparseMDP(TableMDP):
         size = check_num_states(probabilities.shape[-3])
         own = batch_axes("successors", successors, "S, A, K", probabilities.shape[-3:])
         common_batch_shape({"successors": own, "probabilities": probabilities.shape[:-3]})
+        if (listing := join_overflow(successors, probabilities, given["overflow"])) is not None:
+            if given["reward_per"] == "transition":
+                raise ValueError("a model with overflow takes rewards by action or by state")
+            return _store(listing, reading, all_pairs=True)[0]
 
-        self._set(_offsets=None)
-        if "successors" in given:
-            clamped, unknown = map(adopt, clamp_successors(successors, size))
-            self._set(_successors=clamped, _unknown=unknown)
-        tails = ragged.read_entries(given.get("overflow"), probabilities.shape)
-        if "probabilities" in given:
-            if tails is None:
-                rows, overflow = normalise(probabilities, dtype, self.episodic), None
-            else:
-                rows, overflow = ragged.normalise(probabilities, tails, dtype, self.episodic)
-            stored, kinds, terms = map(adopt, rows)
-            overflow = jax.tree.map(adopt, overflow)
-            self._set(_probabilities=stored, _kinds=kinds, _terms=terms, _overflow=overflow)
-        self._set(_strays=adopt(_strays(on_host(self._unknown), on_host(self._probabilities))))
+        numbers, unknown = read_successors(successors, size, reading.copy)
+        stored, kinds, terms = normalise(probabilities, reading)
+        if unknown is not None:
+            xp = namespace(unknown, stored)
+            if (strays := unless_zero(xp.logical_and(unknown, stored > 0).any(-1))) is not None:
+                kinds = xp.where(strays, INVALID, COMPLETE if kinds is None else kinds)
 
         def explain(at: tuple[int, ...]) -> ValueError:
-            chances, targets = entry(probabilities, at, 1), entry(successors, at, 1)
-            if "successors" not in given and self._unknown is not None:
-                targets = np.where(entry(on_host(self._unknown), at, 1), -1, targets)
-            if tails is not None:
-                targets, chances = map(np.append, (targets, chances), tails.of_row(at))
-            return explain_row("probabilities", describe_row(at), chances, targets, size)
+            row = entry(probabilities, at, 1), entry(successors, at, 1)
+            return explain_row("probabilities", describe_row(at), *row, size)
 
-        return explain
+        return Rows(Padded(adopt(numbers), adopt(stored)), kinds, terms, explain)
 
-    def _renormalise(self) -> None:
-        if (extra := self._overflow) is None:
-            return super()._renormalise()
+    def _dynamics(self) -> dict[str, Any]:
+        if isinstance(self._transitions, Padded) or self.reward_per == "transition":
+            successors, probabilities, _ = map(for_user, self._outcome_tables())
+            return {"successors": successors, "probabilities": probabilities, "overflow": None}
+        return split_overflow(entries_of(self._transitions))
 
-        def member(extra: Overflow, mass: Array, complete: Array) -> tuple[Array, Array]:
-            mass = jax.lax.stop_gradient(mass + extra.total(extra.probabilities))
-            divisor = jnp.where(complete, mass, 1)
-            of_segment = jnp.ones(extra.num_segments).at[extra.segment_of_row].set(divisor)
-            return divisor, extra.probabilities / of_segment[extra.segments]
+    @property
+    def successors(self) -> Array:
+        """``[..., S, A, K]``; padding that was no state number reads -1."""
+        return self._dynamics()["successors"]
 
-        mass = self._probabilities.sum(-1)
-        complete = jnp.ones(mass.shape, bool) if self._kinds is None else self._kinds == COMPLETE
-        rescale = member
-        for _ in mass.shape[:-2]:
-            rescale = jax.vmap(rescale)
-        divisor, tails = rescale(extra, mass, complete)
-        self._set(
-            _probabilities=self._probabilities / divisor[..., None],
-            _overflow=dataclasses.replace(extra, probabilities=tails),
-        )
+    @property
+    def probabilities(self) -> Array:
+        """``[..., S, A, K]``."""
+        return self._dynamics()["probabilities"]
 
-    def to_sparse(self) -> "SparseMDP":
-        """This model."""
-        return self
+    @property
+    def overflow(self) -> np.ndarray | None:
+        """``[..., E, 4]``, the outcomes that are not in the tables, or None."""
+        return self._dynamics()["overflow"]
 
-    def to_dense(self) -> DenseMDP:
-        """The same model with full rows. A repeated successor gets its mean reward."""
-        size, by_transition = self.num_states, self.reward_per == "transition"
-        tables = [self._successors, self._probabilities, *[self._rewards][:by_transition]]
-        rows = math.prod(np.broadcast_shapes(*(table.shape[:-1] for table in tables)))
-        check_fits("the dense form", rows * size * self.dtype.itemsize * (1 + by_transition))
-        with precision_of(self.dtype):
-            successors, probabilities = on_host(self._successors), on_host(self._probabilities)
-            transitions = unpack(successors, probabilities, size)
-            if self._overflow is not None:
-                transitions = ragged.add_to_dense(transitions, self._overflow)
-            rewards = on_host(self._rewards)
-            if by_transition:
-                xp = namespace(transitions, rewards)
-                merged = take_columns(transitions, successors)
-                shares = probabilities / xp.where(merged > 0, merged, 1)
-                rewards = unpack(successors, shares * xp.where(shares > 0, rewards, 0), size)
-            return DenseMDP._converted(
-                self,
-                _probabilities=transitions,
-                _rewards=rewards if by_transition else self._rewards,
-                _kinds=self._row_kinds(on_host),
-            )
+    @property
+    def rewards(self) -> Array:
+        if self.reward_per == "transition":
+            return for_user(self._outcome_tables()[2])
+        return super().rewards
+
+    def contents(self) -> dict[str, Any]:
+        """Compressed rows stay flat lists, whose size follows their entries."""
+        storage, by_transition = self._transitions, self.reward_per == "transition"
+        if isinstance(storage, Padded):
+            return self.arguments()
+        listing = entries_of(storage, self._rewards if by_transition else None)
+        names = "pairs", "successors", "probabilities", "entry_rewards"
+        return {
+            **dict(zip(names, listing.entries(), strict=True)),
+            "shape": np.array(listing.shape),
+            "columns": storage.pairs.flat_places(),
+            "rewards": None if by_transition else for_user(self._rewards),
+            "terminal": self._terminal,
+            "feasible": self._feasible,
+            **self._options(),
+        }
+
+    @classmethod
+    def from_contents(cls, contents: dict[str, Any]) -> Self:
+        """The inverse of `contents`."""
+        if "pairs" not in contents:
+            return cls(**contents)
+        given = dict(contents)
+        shape, columns = tuple(given.pop("shape").tolist()), given.pop("columns")
+        pairs, *entries = (given.pop(name) for name in ("pairs", "successors", "probabilities"))
+        listing = Listing.of_entries(shape, pairs, *entries, given.pop("entry_rewards", None))
+        rewards = given.pop("rewards", None)
+        paid = listing.rewards if rewards is None else rewards
+        reading = Reading(float_dtype(listing.probabilities, paid), given["episodic"])
+        rows, stored = _store(listing, reading, columns=columns)
+        feasible = given.get("feasible")
+        given["rewards"] = Held(stored.rewards if rewards is None else rewards)
+        given |= {
+            "terminal": given.get("terminal"),
+            "feasible": None if feasible is None else Held(feasible),
+        }
+        model = object.__new__(cls)
+        model._build(given, rows)
+        return model
 
 
-def _strays(unknown: Array | None, probabilities: Array) -> Array | None:
-    if unknown is None:
-        return None
-    strays = unless_zero(namespace(unknown, probabilities).logical_and(unknown, probabilities > 0))
-    return None if strays is None else strays.any(-1)
+def _store(listing: Listing, reading: Reading, **layout: Any) -> tuple[Rows, Stored]:
+    checked, kinds, terms = normalise_listing(listing, reading)
+    stored = store(checked, **layout)
+    whole = len(listing.pairs) == math.prod(stored.shape)
+    per_pair = None
+    if reading.episodic or kinds.any() or not whole:
+        per_pair = stored.per_pair(kinds, LEAKING if reading.episodic else INVALID)
+
+    def explain(at: tuple[int, ...]) -> ValueError:
+        return explain_row("probabilities", describe_row(at), *listing.row(at), listing.shape[-2])
+
+    return Rows(stored.transitions, per_pair, terms, explain), stored

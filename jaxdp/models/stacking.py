@@ -1,14 +1,14 @@
 """One batch from a list of models."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.models.arrays import (
+from jaxdp.arrays import (
     Array,
     adopt,
     chunks,
@@ -19,21 +19,23 @@ from jaxdp.models.arrays import (
     on_host,
     precision_of,
 )
+from jaxdp.axes import axis_sizes
 from jaxdp.models.base import MDP
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.function import FunctionMDP
-from jaxdp.models.process import average_rewards
-from jaxdp.models.rows import Overflow
+from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.table import REWARD_RANKS, TableMDP
 from jaxdp.models.validation import COMPLETE, INVALID, LEAKING, check_fits
+from jaxdp.transitions.compressed import Compressed
+from jaxdp.transitions.dense import Dense
+from jaxdp.transitions.listing import Listing, entries_of, store
+from jaxdp.transitions.padded import Padded
 
 # For a field that a model may lack: what its absence means, and what pads it.
 _OPTIONAL = {
     "_terminal": (np.False_, True),
     "_feasible": (np.True_, False),
     "_kinds": (COMPLETE, INVALID),
-    "_unknown": (np.False_, False),
-    "_strays": (np.False_, False),
 }
 
 
@@ -57,6 +59,11 @@ def stack(models: Iterable[MDP]) -> MDP:
             raise ValueError(
                 f"model {number} has batch shape {model.batch_shape}, "
                 f"but model 0 has {models[0].batch_shape}"
+            )
+        if model.minimize != models[0].minimize:
+            raise ValueError(
+                f"model {number} and model 0 differ in minimize, which a batch shares; negate the "
+                "rewards of some with replace(rewards=-mdp.rewards, minimize=not mdp.minimize)"
             )
     dtypes = {model.dtype for model in models}
     with precision_of(max(dtypes)):
@@ -84,9 +91,14 @@ def _function_form(model: MDP) -> Any:
 def _stack_functions(models: Sequence[Any]) -> MDP:
     first = models[0]
     columns = zip(*map(jax.tree.leaves, models), strict=True)
-    ranks = first.member_ranks()
+    ranks = [*map(len, first.member_axes())]
     fields = [
-        _join(leaves, rank, first.batch_shape, share=place < len(ranks) - 2)
+        _join(
+            leaves,
+            leaves[0].shape[leaves[0].ndim - rank :],
+            first.batch_shape,
+            share=place < len(ranks) - 2,
+        )
         for place, (leaves, rank) in enumerate(zip(columns, ranks, strict=True))
     ]
     return jax.tree.unflatten(jax.tree.structure(first), fields)
@@ -97,9 +109,11 @@ def _in_one_form(models: Sequence[Any], widen: bool) -> list[Any]:
     if not all(isinstance(model, DenseMDP) for model in models):
         traced = any(isinstance(model, DenseMDP) and is_traced(model) for model in models)
         models = [model.to_dense() if traced else model.to_sparse() for model in models]
+    elif any(isinstance(m._transitions, Dense) or m.reward_per == "transition" for m in models):
+        models = [model.to_dense() for model in models]
     if widen:
         models = [
-            model.replace(rewards=on_host(model._rewards).astype(np.float64))
+            model.replace(rewards=on_host(model.rewards).astype(np.float64))
             if model.dtype == np.float32
             else model
             for model in models
@@ -111,104 +125,152 @@ def _in_one_form(models: Sequence[Any], widen: bool) -> list[Any]:
 
 
 def _can_pay_by_transition(model: TableMDP) -> bool:
-    """The remainder of a leaking row and the entries of an overflow have no place for a reward."""
-    if model.reward_per == "transition":
-        return True
+    """The remainder of a leaking row has no place for a reward, and compressed rows no room."""
+    if isinstance(model._transitions, Compressed):
+        return False
     kinds = on_host(model._kinds)
     leaks = model.episodic and (is_traced(kinds) or (kinds == LEAKING).any())
-    return not leaks and getattr(model, "_overflow", None) is None
+    return model.reward_per == "transition" or not leaks
 
 
 def _paying_per(form: str, model: TableMDP) -> TableMDP:
     if model.reward_per == form:
         return model
-    rewards, feasible, chances = map(
-        on_host, (model._rewards, model._feasible, model._probabilities)
+    rewards, feasible, pairs = (
+        on_host(model.rewards),
+        on_host(model._feasible),
+        model._transitions.pairs,
     )
-    xp = namespace(rewards, feasible, chances)
+    xp = namespace(rewards, feasible)
     if model.reward_per == "transition":
+        chances = on_host(model._outcome_tables()[1])
         with np.errstate(invalid="ignore"):
-            if xp is np:
-                rewards = (chances * np.where(chances > 0, rewards, 0)).sum(-1)
-            else:
-                rewards = average_rewards(chances, rewards)[0]
+            rewards = (chances * namespace(chances, rewards).where(chances > 0, rewards, 0)).sum(-1)
     elif model.reward_per == "state":
         rewards = xp.repeat(rewards[..., None], model.num_actions, -1)
-    if form == "transition":
-        # An empty row would hide a reward of -inf.
-        feasible = (rewards != -np.inf) & (True if feasible is None else feasible)
-        rewards = xp.repeat(rewards[..., None], model._table_shape[-1], -1)
+    if form != "transition":
+        return model._with(_rewards=adopt(pairs.from_table(rewards)), reward_per=form)
+    # An empty row would hide a reward that forbids the action.
+    feasible = ~xp.isinf(rewards) & (True if feasible is None else feasible)
+    rewards = xp.repeat(rewards[..., None], model._transitions.entry_shape[-1], -1)
     return model._with(_rewards=rewards, _feasible=feasible, reward_per=form)
 
 
 def _stack_tables(models: Sequence[Any]) -> MDP:
+    storages = [model._transitions for model in models]
+    sizes = tuple(map(max, zip(*{storage.table_shape for storage in storages}, strict=True)))
+    if all(storage is storages[0] for storage in storages):
+        return _joined(models, storages[0], sizes, _join)
+    if any(isinstance(storage, Compressed) for storage in storages):
+        return _stack_listings(models, sizes)
+    return _joined(models, None, sizes, _join)
+
+
+def padded(mdp: TableMDP, sizes: tuple[int, ...]) -> TableMDP:
+    """A model with dense or padded rows, grown as `stack` grows it to (S, A, K) = ``sizes``."""
+
+    def grow(
+        leaves: Sequence[Array], shape: tuple[int, ...], _: Any, padding: Any, **__: Any
+    ) -> Array:
+        (leaf,) = map(on_host, leaves)
+        if leaf.shape[leaf.ndim - len(shape) :] == shape:
+            return adopt(leaves[0])
+        grown = empty((*leaf.shape[: leaf.ndim - len(shape)], *shape), leaf.dtype)
+        grown[...], grown[_corner(leaf, len(shape))] = padding, leaf
+        return adopt(grown)
+
+    return _joined([mdp], None, sizes, grow)
+
+
+def _joined(models: Sequence[Any], storage: Any, sizes: tuple[int, ...], join: Callable) -> Any:
+    """The models' fields, each made into one by ``join``. ``storage`` is theirs, if it is ready."""
     first, batch = models[0], models[0].batch_shape
-    shapes = [model._table_shape[-3:] for model in models]
-    largest = tuple(map(max, zip(*shapes, strict=True)))
-    episodic = any(model.episodic for model in models)
-    more_states, more_actions = (any(s[i] < largest[i] for s in shapes) for i in range(2))
-    needed = {
-        "_terminal": more_states,
-        "_feasible": more_actions,
-        "_kinds": more_states or more_actions,
-    }
+    lengths = dict(zip("SAK", sizes, strict=True), T=sizes[0])
+    if storage is None:
+        form = Dense if isinstance(first._transitions, Dense) else Padded
+        columns = zip(*(jax.tree.leaves(model._transitions) for model in models), strict=True)
+        shape = tuple(lengths[name] for name in first._transitions.entry_axes)
+        storage = form(*(join(leaves, shape, batch, 0) for leaves in columns))
+    else:
+        lengths = {**lengths, **axis_sizes(storage)}
+    shapes = [model._transitions.table_shape[:2] for model in models]
+    more_states, more_actions = (any(s[i] < sizes[i] for s in set(shapes)) for i in range(2))
+    needed = {"_terminal": more_states, "_feasible": more_actions}
+    needed["_kinds"] = more_states or more_actions
 
     fields = {}
-    for name, rank in {**first._RANKS, "_rewards": REWARD_RANKS[first.reward_per]}.items():
-        leaves = [getattr(model, name) for model in models]
+    for name, names in first._field_axes().items():
+        leaves = [model.__dict__[name] for model in models]
         if not needed.get(name) and all(leaf is None for leaf in leaves):
-            continue
-        if name == "_overflow":
-            fields[name] = _join_overflows(leaves, shapes, batch)
             continue
         absent, padding = _OPTIONAL.get(name, (None, 0))
         leaves = [
-            np.full(shape[:rank], absent) if leaf is None else leaf
-            for leaf, shape in zip(leaves, shapes, strict=True)
+            np.full(first._transitions.pairs.shape if names == "L" else own[: len(names)], absent)
+            if leaf is None
+            else leaf
+            for leaf, own in zip(leaves, shapes, strict=True)
         ]
-        share = name not in ("_discount", "_complement")
-        fields[name] = _join(leaves, rank, batch, padding, share)
-    return first._with(**fields, episodic=episodic)
+        shape, share = tuple(map(lengths.get, names)), name not in ("_discount", "_complement")
+        fields[name] = join(leaves, shape, batch, padding, share=share)
+    episodic = any(model.episodic for model in models)
+    return first._with(**fields, _transitions=storage, episodic=episodic)
 
 
-def _join_overflows(
-    overflows: Sequence[Overflow | None], shapes: Sequence[tuple[int, ...]], batch: tuple[int, ...]
-) -> Overflow:
-    present = [extra for extra in overflows if extra is not None]
-    count = max(extra.num_segments for extra in present)
-    none, no_chances = np.zeros(0, np.int32), np.zeros(0, present[0].probabilities.dtype)
-    members = [
-        jax.tree.leaves(extra) or [np.zeros(shape[:2], np.int32), none, none, no_chances]
-        for extra, shape in zip(overflows, shapes, strict=True)
-    ]
-    rows, segments, successors, probabilities = zip(*members, strict=True)
-    return Overflow(
-        _join(rows, 2, batch),
-        _join(segments, 1, batch, padding=count - 1),
-        _join(successors, 1, batch),
-        _join(probabilities, 1, batch),
-        count,
+def _stack_listings(models: Sequence[Any], sizes: tuple[int, ...]) -> MDP:
+    """Compressed rows are laid out anew, with the pairs that any member has."""
+    batch, (states, actions, _) = models[0].batch_shape, sizes
+    count, entries = math.prod(batch), []
+    for number, model in enumerate(models):
+        listing = entries_of(model._transitions, batch=batch)
+        pairs, *columns = listing.entries()[:3]
+        member, *pair = np.unravel_index(pairs, (count, *listing.shape[-2:]))
+        places = np.ravel_multi_index(
+            (number * count + member, *pair), (len(models) * count, states, actions)
+        )
+        entries.append((places, *columns))
+    shape = len(models), *batch, states, actions
+    listing = Listing.of_entries(shape, *map(np.concatenate, zip(*entries, strict=True)))
+    # The other fields are joined as tables, beside a storage of one entry a row.
+    blank = [np.zeros((m.num_states, m.num_actions, 1), np.int8) for m in models]
+    tables = [m._as(SparseMDP, Padded(x, x)) for m, x in zip(models, blank, strict=True)]
+    joined = _joined(tables, None, (states, actions, 1), _join)
+    columns = (
+        None
+        if joined._feasible is None
+        else np.flatnonzero(np.asarray(joined._feasible).reshape(-1, states * actions).any(0))
     )
+    stored = store(listing, columns is None, columns).transitions
+    names = (name for name, own in joined._field_axes().items() if own == "SA")
+    held = {name: joined.__dict__[name] for name in names if joined.__dict__[name] is not None}
+    fields = {name: adopt(stored.pairs.from_table(on_host(x))) for name, x in held.items()}
+    return joined._with(**fields, _transitions=stored)
+
+
+def _corner(leaf: Array, rank: int) -> tuple[Any, ...]:
+    return (..., *map(slice, leaf.shape[leaf.ndim - rank :]))
 
 
 def _join(
-    leaves: Sequence[Array], rank: int, batch: tuple[int, ...], padding: Any = 0, share: bool = True
+    leaves: Sequence[Array],
+    sizes: tuple[int, ...],
+    batch: tuple[int, ...],
+    padding: Any = 0,
+    share: bool = True,
 ) -> Array:
-    """Stack along a new first axis, padding each of the last ``rank`` axes to the longest."""
+    """Stack along a new first axis, padding the last axes to these ``sizes``."""
     if share and all(leaf is leaves[0] for leaf in leaves):
         return adopt(leaves[0])
     leaves = list(map(on_host, leaves))
     shapes = {leaf.shape for leaf in leaves}
-    sizes = tuple(map(max, zip(*(shape[len(shape) - rank :] for shape in shapes), strict=True)))
+    rank = len(sizes)
     own = np.broadcast_shapes((1,) * len(batch), *(shape[: len(shape) - rank] for shape in shapes))
-
-    def corner(leaf: Array) -> tuple[Any, ...]:
-        return (..., *map(slice, leaf.shape[leaf.ndim - rank :]))
 
     dtype, shape = leaves[0].dtype, (*own, *sizes)
     check_fits("the batch", len(leaves) * math.prod(shape) * dtype.itemsize)
     if namespace(*leaves) is jnp:
-        return jnp.stack([jnp.full(shape, padding, dtype).at[corner(x)].set(x) for x in leaves])
+        return jnp.stack(
+            [jnp.full(shape, padding, dtype).at[_corner(x, rank)].set(x) for x in leaves]
+        )
     joined = empty((len(leaves), *shape), dtype)
 
     def work(part: slice) -> None:
@@ -217,7 +279,7 @@ def _join(
             return
         joined[part] = padding
         for number in range(part.start, part.stop):
-            joined[number, *corner(leaves[number])] = leaves[number]
+            joined[number, *_corner(leaves[number], rank)] = leaves[number]
 
     in_parallel(work, chunks(len(leaves), math.prod(shape)))
     return adopt(joined)

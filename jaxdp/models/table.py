@@ -1,18 +1,21 @@
-"""What the two stored forms share: everything but the layout of their transitions."""
+"""Models whose transitions are stored, in any storage."""
 
-import abc
+import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.models.arrays import (
+from jaxdp.arrays import (
     Array,
+    ArrayLike,
     adopt,
     as_array,
+    float_dtype,
     for_user,
     is_traced,
     namespace,
@@ -21,54 +24,81 @@ from jaxdp.models.arrays import (
     private_copy,
     tracing,
 )
+from jaxdp.axes import batch_part, member_axes
 from jaxdp.models.base import MDP, cancellation_in_use
-from jaxdp.models.process import (
-    Block,
-    Constants,
-    Process,
-    TableProcess,
-    average_rewards,
-    masked_rewards,
-)
-from jaxdp.models.rows import Rows
+from jaxdp.models.normalise import Reading, is_state, normalise
 from jaxdp.models.validation import (
     COMPLETE,
     INVALID,
     LEAKING,
     as_mask,
     batch_axes,
+    check_normalize,
     check_usable,
     describe_row,
     entry,
+    explain_row,
 )
+from jaxdp.transitions.dense import Dense
+from jaxdp.transitions.interface import Scaled, Transitions, cast
+from jaxdp.transitions.listing import all_outcomes
+from jaxdp.transitions.padded import Padded
+from jaxdp.transitions.process import Block, Constants, Process, TableProcess, masked_rewards
+from jaxdp.transitions.reductions import gather
+
+if TYPE_CHECKING:
+    from jaxdp.models.dense import DenseMDP
+    from jaxdp.models.sparse import SparseMDP
 
 RewardPer = Literal["state", "action", "transition"]
 REWARD_RANKS = {"state": 1, "action": 2, "transition": 3}
 RowError = Callable[[tuple[int, ...]], ValueError]
+# Up to this size, a copy of the chain for each member costs less than reading all shared rows.
+_SMALL_STATES = 64
+
+
+def discarded_row(index: tuple[int, ...]) -> ValueError:
+    return ValueError(
+        f"the row{describe_row(index)} is now in use, but it was no probability distribution when "
+        "the model was built, and was discarded; pass the transitions again"
+    )
+
+
+class Rows(NamedTuple):
+    """Transitions that have been checked."""
+
+    transitions: Transitions
+    kinds: Array | None  # for each pair, as in `Normalised`
+    terms: Array
+    explain: RowError = discarded_row
+
+
+@dataclasses.dataclass(frozen=True)
+class Held:
+    """An array that is private already, and laid out as the storage's pairs or entries are."""
+
+    array: Any
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
 
 
 class TableMDP(MDP):
-    """A model whose transitions are stored as rows of probabilities ``[..., S, A, width]``."""
+    """An MDP, or a batch of them, whose transitions are any `Transitions` storage.
 
+    `DenseMDP` and `SparseMDP` are the usual ways to make one, and describe the other arguments.
+    """
+
+    _ARRAYS = (
+        *("_transitions", "_rewards", "_terminal", "_feasible"),
+        *("_kinds", "_terms", "_discount", "_complement"),
+    )
+    _STATIC = ("episodic", "reward_per", "minimize", "maybe_undiscounted")
     #: The constructor's arguments that describe the transitions; the first holds probabilities.
-    _DYNAMICS: ClassVar[tuple[str, ...]]
-    #: The name of a row's axis.
-    _OUTCOME: ClassVar[str]
-    #: The axes of one member in each field; those of the rewards follow ``reward_per``.
-    _RANKS: ClassVar[dict[str, Any]] = {
-        "_probabilities": 3,
-        "_rewards": None,
-        "_terminal": 1,
-        "_feasible": 2,
-        "_kinds": 2,
-        "_terms": 0,
-        "_discount": 0,
-        "_complement": 0,
-    }
-    _ARRAYS = tuple(_RANKS)
-    _STATIC: ClassVar[tuple[str, ...]] = ("episodic", "reward_per", "maybe_undiscounted")
+    _DYNAMICS: tuple[str, ...] = ("transitions",)
 
-    _probabilities: Array
+    _transitions: Transitions
     _rewards: Array
     _terminal: Array | None
     _feasible: Array | None
@@ -77,53 +107,240 @@ class TableMDP(MDP):
     episodic: bool
     reward_per: RewardPer
 
-    @abc.abstractmethod
-    def _set_dynamics(self, given: dict[str, Any], dtype: np.dtype) -> RowError:
-        """Store the transitions' fields that are given; return what explains an invalid row."""
+    def __init__(
+        self,
+        transitions: Any,
+        rewards: ArrayLike,
+        discount: ArrayLike,
+        *,
+        terminal: ArrayLike | None = None,
+        feasible: ArrayLike | None = None,
+        episodic: bool = False,
+        reward_per: RewardPer | None = None,
+        minimize: bool = False,
+        normalize: bool = False,
+        copy: bool = True,
+    ) -> None:
+        self._build(
+            {"transitions": transitions, "rewards": rewards, "discount": discount}
+            | {"terminal": terminal, "feasible": feasible, "episodic": episodic}
+            | {"reward_per": reward_per, "minimize": minimize, "normalize": normalize, "copy": copy}
+        )
 
-    @abc.abstractmethod
+    def _read(self, given: dict[str, Any], reading: Reading) -> Rows:
+        """Check the arguments that describe the transitions."""
+        storage = jax.tree.map(adopt, given["transitions"])
+        successors, chances = (as_array("outcomes", x) for x in all_outcomes(storage))
+        xp, size = namespace(successors, chances), storage.table_shape[0]
+        usable = xp.where((chances > 0) & ~is_state(successors, size), np.nan, chances)
+        _, kinds, terms = normalise(usable, reading)
+        mass = jax.lax.stop_gradient(chances) if xp is jnp else chances
+        mass = mass.sum(-1, dtype=reading.dtype)
+        factors = 1 / (mass if kinds is None else xp.where(kinds == COMPLETE, mass, 1))
+
+        def explain(at: tuple[int, ...]) -> ValueError:
+            row = entry(chances, at, 1), entry(successors, at, 1)
+            return explain_row("transitions", describe_row(at), *row, size)
+
+        return Rows(Scaled(storage, adopt(factors)), kinds, terms + 2, explain)
+
     def _dynamics(self) -> dict[str, Any]:
-        """The constructor's arguments that describe the transitions."""
+        """The inverse of `_read`."""
+        return {"transitions": getattr(self._transitions, "parts", self._transitions)}
 
-    @abc.abstractmethod
-    def _rows(self) -> Rows: ...
+    def _build(self, given: dict[str, Any], rows: Rows | None = None, check: bool = True) -> None:
+        """Check and store the constructor's arguments; ``rows`` stand for the transitions."""
+        check_normalize(given.get("normalize", False), given["episodic"])
+        table = given[self._DYNAMICS[0]] if rows is None else rows.transitions
+        floats = jax.tree.leaves(table) if isinstance(table, Transitions) else [table]
+        dtype = self._dtype_for([*floats, given["rewards"]], given["discount"])
+        # Tracing can make a model float32. What was float64 is then kept so, for `widened`.
+        narrowed = dtype == np.float32 and is_traced(floats, given["rewards"], given["discount"])
 
-    @abc.abstractmethod
-    def _find_fastest_form(self) -> MDP:
-        """`fastest_form`, for a model whose arrays are on the host."""
+        def kept(*fields: Any) -> np.dtype:
+            wide = narrowed and not is_traced(fields) and float_dtype(*fields) == np.float64
+            return np.dtype(np.float64) if wide else dtype
 
-    def fastest_form(self) -> MDP:
-        if "_fastest" not in self.__dict__:
-            leaves = map(on_host, jax.tree.leaves(self))
-            if namespace(*leaves) is not np:
-                return self
-            fastest = self._find_fastest_form()
-            # A reference to itself would keep the tables alive until the next collection.
-            self._set(_fastest=None if fastest is self else fastest)
-        return self.__dict__["_fastest"] or self
+        self._set(episodic=bool(given["episodic"]), minimize=bool(given["minimize"]))
+        copy = given.get("copy", True)
+        with precision_of(dtype):
+            if rows is None:
+                options = self.episodic, bool(given.get("normalize")), copy
+                rows = self._read(given, Reading(kept(*floats), *options))
+            self._set(_transitions=rows.transitions)
+            self._set(_kinds=adopt(rows.kinds), _terms=adopt(rows.terms))
+            self._set_rewards(given["rewards"], given["reward_per"], kept(given["rewards"]), copy)
+            for name, letters in ("terminal", "S"), ("feasible", "SA"):
+                mask = given[name]
+                if mask is not None and not isinstance(mask, Held):
+                    mask = as_mask(name, as_array(name, mask))
+                self._set(**{f"_{name}": self._field(name, mask, letters, bool)})
+            self._set_discount(given["discount"], dtype, self._batches())
+            if check:
+                self._check(rows.explain)
 
-    def _row_kinds(self, view: Callable[[Array], Array]) -> Array | None:
-        return view(self._kinds)
+    def _field(self, name: str, value: Any, letters: str, dtype: Any, copy: bool = True) -> Any:
+        """A user's array with these axes, as the model holds it."""
+        if isinstance(value, Held):
+            return adopt(value.array)
+        if value is None:
+            return None
+        sizes = self._transitions.table_shape[: len(letters)]
+        if letters == "SAT":
+            letters, sizes = "SAS", (*sizes[:2], sizes[0])
+        batch_axes(name, value, ", ".join(letters), sizes)
+        if letters == "SA":
+            value = self._transitions.pairs.from_table(value)
+        return adopt(private_copy(value, dtype, copy))
 
     @property
-    def _table_shape(self) -> tuple[int, ...]:
-        return self._probabilities.shape
+    def _outcome_axis(self) -> str:
+        """The last axis of rewards by transition, as the user gives them."""
+        return "K"
+
+    def _set_rewards(self, rewards: Any, per: RewardPer | None, dtype: Any, copy: bool) -> None:
+        if per is not None and per not in REWARD_RANKS:
+            raise ValueError(f"reward_per must be 'action', 'state' or 'transition', not {per!r}")
+        self._set(reward_per=per or "action")
+        if isinstance(rewards, Held):
+            return self._set(_rewards=adopt(rewards.array))
+        rewards, sizes = as_array("rewards", rewards), self._transitions.table_shape
+        outcome = "K"
+        if self._outcome_axis == "T":
+            outcome, sizes = "S", (*sizes[:2], sizes[0])
+        fitting = [form for form, n in REWARD_RANKS.items() if rewards.shape[-n:] == sizes[:n]]
+        unbatched = rewards.ndim < 3 + len(self._transitions.batch_shape) if fitting[1:] else True
+        if per is None and {"action", "transition"} <= set(fitting) and not unbatched:
+            raise ValueError(
+                f"rewards has shape {rewards.shape}, which could be a batch of [S, A] tables or "
+                f"one reward for each transition, [S, A, {outcome}]; pass reward_per='action' "
+                "or reward_per='transition'"
+            )
+        letters = f"SA{self._outcome_axis}"[: REWARD_RANKS[self.reward_per]]
+        try:
+            self._set(_rewards=self._field("rewards", rewards, letters, dtype, copy))
+        except ValueError as error:
+            hint = (
+                f"; for one reward a {fitting[-1]}, pass reward_per={fitting[-1]!r}"
+                if fitting
+                else ""
+            )
+            raise ValueError(f"{error}{hint}") from None
+
+    def _field_axes(self) -> dict[str, str]:
+        storage = self._transitions
+        pair = storage.pairs.names
+        rewards = {"state": "S", "action": pair, "transition": storage.entry_axes}[self.reward_per]
+        names = rewards, "S", pair, pair, "", "", ""
+        return dict(zip(self._ARRAYS[1:], names, strict=True))
+
+    def member_axes(self) -> list[str]:
+        fields = self._field_axes().items()
+        own = [names for field, names in fields if self.__dict__[field] is not None]
+        return member_axes(self._transitions) + own
+
+    def _batches(self) -> dict[str, tuple[int, ...]]:
+        """The batch axes of each argument but the discount."""
+        names, batches = self._field_axes(), {self._DYNAMICS[0]: self._transitions.batch_shape}
+        for field in "_rewards", "_terminal", "_feasible":
+            if (array := self.__dict__[field]) is not None:
+                batches[field[1:]] = batch_part(array, names[field])
+        return batches
+
+    def _check(self, explain: RowError) -> None:
+        """Refuse a fault in a row that is in use. If it is traced, `process` marks it instead."""
+        fields = [on_host(x) for x in (self._rewards, self._kinds, self._terminal, self._feasible)]
+        xp, storage = namespace(*fields), self._transitions
+        if is_traced(fields, storage.pairs) or (xp is not np and tracing()):
+            return
+        rewards, pairs = fields[0], storage.pairs
+        if self.reward_per == "state":
+            rewards = pairs.spread(rewards)
+        elif self.reward_per == "transition" and xp.isfinite(rewards).all():
+            rewards = xp.zeros(pairs.shape, np.int8)
+        elif self.reward_per == "transition":
+            if is_traced(storage):
+                return
+            with jax.core.eval_context(), np.errstate(invalid="ignore"):
+                chances, paid = (on_host(x) for x in self._outcome_tables()[1:])
+                rewards = xp.where((chances > 0) & ~xp.isfinite(paid), paid, 0).sum(-1)
+            rewards = pairs.from_table(rewards)
+        check_usable(rewards, *fields[1:], explain, pairs=pairs, minimize=self.minimize)
+
+    def _outcome_tables(self) -> tuple[Array, Array, Array]:
+        """Successors, probabilities and rewards; the last are ``[..., S, A, K]`` if by outcome."""
+        storage, rewards = self._transitions, self._rewards
+        if self.reward_per == "transition" and storage.entry_axes[0] != "S":
+            rewards = all_outcomes(storage.reweighted(rewards))[1]
+        return *all_outcomes(storage), rewards
+
+    def process(self) -> Process:
+        with precision_of(self.dtype):
+            storage, rewards = self._transitions, self.signed(cast(self._rewards, self.dtype))
+            if self.dtype == np.float32:
+                storage = cast(storage, self.dtype)
+            pairs, kinds, cancelled = storage.pairs, self._kinds, None
+            if self.reward_per == "state":
+                rewards = jnp.broadcast_to(pairs.spread(rewards), pairs.shape)
+            elif self.reward_per == "transition":
+                rewards, cancelled = storage.average(rewards)
+            if kinds is not None:
+                rewards = jnp.where((kinds == INVALID) & (rewards != -jnp.inf), jnp.nan, rewards)
+            rewards = masked_rewards(rewards, self._feasible, self._terminal, pairs)
+            cancellation = jnp.zeros((), self.dtype)
+            if cancelled is not None:
+                cancellation = cancellation_in_use(rewards, self._terminal, cancelled, pairs).max()
+            scalars = self._discount, self._complement, self._terms, cancellation
+            leaks = kinds == LEAKING if self.episodic else None
+            block = Block(storage, rewards, leaks, self._terminal)
+            return TableProcess(Constants(*scalars, averaged=cancelled is not None), block)
+
+    def widened(self) -> Self:
+        """Rows that summed to 1 in float32 are scaled to do so in float64, without a copy."""
+        if self.dtype == np.float64:
+            return self
+        storage = self._transitions
+        mass = jax.lax.stop_gradient(storage.mass(np.float64))
+        mass = mass if self._kinds is None else jnp.where(self._kinds == COMPLETE, mass, 1)
+        wide = super().widened()
+        return wide._with(_transitions=Scaled(storage, 1 / mass), _terms=self._terms + 1)
+
+    def outcome_rewards(self, states: Array, actions: Array, outcomes: Array) -> Array | None:
+        if self.reward_per != "transition":
+            return None
+        storage = self._transitions
+        with precision_of(self.dtype):
+            places = storage.entry(storage.pairs.number(states, actions), outcomes)
+            return self.signed(gather(cast(self._rewards, self.dtype).reshape(-1), places))
+
+    @property
+    def transition_storage(self) -> Transitions:
+        return self._transitions
 
     @property
     def num_states(self) -> int:
-        return self._table_shape[-3]
+        return self._transitions.table_shape[0]
 
     @property
     def num_actions(self) -> int:
-        return self._table_shape[-2]
+        return self._transitions.table_shape[1]
 
     @property
     def sweep_entries(self) -> int:
-        return math.prod(self._table_shape[-3:])
+        return math.prod(self._transitions.entry_shape)
+
+    def _as_table(self, per_pair: Array | None, absent: Any) -> Any:
+        pairs = self._transitions.pairs
+        if per_pair is None or pairs.names == "SA":
+            return for_user(per_pair)
+        with precision_of(self.dtype):
+            return pairs.to_table(on_host(per_pair), absent)
 
     @property
     def rewards(self) -> Array:
         """The rewards as given: by state, by action or by transition, as ``reward_per`` says."""
+        if self.reward_per == "action":
+            return self._as_table(self._rewards, 0)
         return for_user(self._rewards)
 
     @property
@@ -133,188 +350,118 @@ class TableMDP(MDP):
 
     @property
     def feasible(self) -> Array | None:
-        """``[..., S, A]``, or None if none was given."""
-        return self._feasible
+        """``[..., S, A]``, or None if every action is allowed."""
+        pairs, feasible = self._transitions.pairs, self._feasible
+        if feasible is None and pairs.names != "SA":
+            feasible = np.ones(pairs.shape, bool)
+        return self._as_table(feasible, False)
 
-    def member_ranks(self) -> list[int]:
-        ranks = {**self._RANKS, "_rewards": REWARD_RANKS[self.reward_per]}
-        return [
-            rank
-            for name, own in ranks.items()
-            if getattr(self, name) is not None
-            for rank in (own if isinstance(own, tuple) else (own,))
-        ]
+    def _options(self) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in ("episodic", "reward_per", "minimize")}
+        return {"discount": self._own_discount(self._batches()), **options}
 
     def arguments(self) -> dict[str, Any]:
-        return {
-            **self._dynamics(),
-            "rewards": self.rewards,
-            "discount": self._own_discount(self._batches()),
-            "terminal": self.terminal,
-            "feasible": self.feasible,
-            "episodic": self.episodic,
-            "reward_per": self.reward_per,
-        }
+        fields = {name: getattr(self, name) for name in ("rewards", "terminal", "feasible")}
+        return {**fields, **self._dynamics(), **self._options()}
+
+    def contents(self) -> dict[str, Any]:
+        return self.to_sparse().contents() if type(self) is TableMDP else self.arguments()
+
+    def _keeps_rows(self, changes: dict[str, Any]) -> bool:
+        """Whether the storage can serve a model with these changes as it is."""
+        if not changes.keys().isdisjoint(self._DYNAMICS):
+            return False
+        if changes.get("episodic", self.episodic) != self.episodic:
+            return False
+        if changes.keys() & {"rewards", "reward_per"}:
+            by_outcome = changes.get("reward_per", self.reward_per) in ("transition", None)
+            if by_outcome and self._transitions.entry_axes != f"SA{self._outcome_axis}":
+                return False
+        widens = "rewards" in changes and float_dtype(changes["rewards"]) == np.float64
+        return not (widens and self.dtype == np.float32 and hasattr(changes["rewards"], "dtype"))
 
     def replace(self, **changes: Any) -> Self:
-        others = ("rewards", "discount", "terminal", "feasible", "episodic", "reward_per")
-        self._check_names(changes, self._DYNAMICS + others)
-        kept = {} if "discount" in changes else {"discount": self._own_discount(self._batches())}
-        model = self._with()
-        model._assign({"episodic": self.episodic, **kept, **changes}, self)
-        if model._table_shape[-3:-1] != self._table_shape[-3:-1]:
-            model._set(labels=None)
-        return model._with_discount_of(self) if kept else model
+        held = {
+            name: None if (array := self.__dict__[f"_{name}"]) is None else Held(array)
+            for name in ("rewards", "terminal", "feasible")
+        }
+        given = {**held, **self._options(), "normalize": False, "copy": True}
+        self._check_names(changes, (*self._DYNAMICS, *given))
+        if "reward_per" in changes:
+            given["rewards"] = self.rewards
+        model = object.__new__(type(self))
+        if self._keeps_rows(changes):
+            model._build(given | changes, Rows(self._transitions, self._kinds, self._terms))
+        else:
+            self._rebuild(model, given, changes)
+            model._share_unchanged(self, changes)
+        if (model.num_states, model.num_actions) == (self.num_states, self.num_actions):
+            model._set(labels=self.labels)
+        return model if "discount" in changes else model._with_discount_of(self)
 
-    def _assign(self, given: dict[str, Any], old: Self | None = None) -> None:
-        """Check and store the constructor's arguments, or those that change from ``old``."""
-        table = self._DYNAMICS[0]
-        kept = [np.empty(0, self.dtype)] if old and not {table, "rewards"} <= set(given) else []
-        floats = [given[name] for name in (table, "rewards") if name in given]
-        dtype = self._dtype_for([*kept, *floats], given["discount"])
-        self._set(episodic=bool(given["episodic"]))
+    def _rebuild(self, model: Self, given: dict[str, Any], changes: dict[str, Any]) -> None:
+        """Read the transitions again. Rows that were zeroed stay invalid, unless they are new."""
+        given = given | self.arguments() | changes
+        if self._kinds is None or self._DYNAMICS[0] in changes:
+            return model._build(given)
+        model._build(given, check=False)
+        before = self._as_table(on_host(self._kinds), INVALID) == INVALID
+        discarded = model._transitions.pairs.from_table(before)
+        now = COMPLETE if model._kinds is None else on_host(model._kinds)
+        model._set(_kinds=adopt(namespace(discarded, now).where(discarded, INVALID, now)))
+        read = functools.partial(model._read, given, Reading(model.dtype, model.episodic))
+        model._check(lambda at: discarded_row(at) if entry(before, at) else read().explain(at))
 
-        with precision_of(dtype):
-            recast = old is not None and dtype != old.dtype
-            reread = old and table not in given and (recast or old.episodic != self.episodic)
-            if recast:
-                given = {"rewards": self._rewards, **given}
-            if old and reread:
-                given = {**old._dynamics(), **given}
-            explain: RowError = discarded_row
-            if any(name in given for name in self._DYNAMICS):
-                explain = self._set_dynamics(given, dtype)
-            if old and reread:
-                explain = self._remember_discarded(on_host(old._kinds), explain)
-
-            if "rewards" in given:
-                self._set(
-                    _rewards=adopt(private_copy(as_array("rewards", given["rewards"]), dtype))
-                )
-            if "reward_per" in given:
-                self._set(reward_per=self._reward_form(given["reward_per"]))
-            for name in ("terminal", "feasible"):
-                if (mask := given.get(name)) is not None:
-                    mask = adopt(private_copy(as_mask(name, as_array(name, mask)), bool))
-                if name in given:
-                    self._set(**{f"_{name}": mask})
-            self._set_discount(given["discount"], dtype, self._batches())
-            self._check(explain)
-
-    def _remember_discarded(self, before: Array | None, explain: RowError) -> RowError:
-        """Rows that were zeroed stay invalid when the stored table is read again."""
-        if before is None:
-            return explain
-        now = COMPLETE if self._kinds is None else on_host(self._kinds)
-        self._set(_kinds=adopt(namespace(before, now).where(before == INVALID, INVALID, now)))
-        return lambda at: discarded_row(at) if entry(before, at) == INVALID else explain(at)
-
-    def _reward_form(self, reward_per: RewardPer | None) -> RewardPer:
-        if reward_per is not None:
-            if reward_per not in REWARD_RANKS:
-                raise ValueError(
-                    f"reward_per must be 'action', 'state' or 'transition', not {reward_per!r}"
-                )
-            return reward_per
-        shape, table = self._rewards.shape, self._table_shape
-        if len(shape) >= len(table) and shape[-3:] == table[-3:] and shape[-2:] == table[-3:-1]:
-            raise ValueError(
-                f"rewards has shape {shape}, which could be a batch of [S, A] tables or one "
-                f"reward for each transition, [S, A, {self._OUTCOME}]; pass reward_per='action' "
-                "or reward_per='transition'"
-            )
-        return "action"
-
-    def _batches(self) -> dict[str, tuple[int, ...]]:
-        """The batch axes of each argument but the discount."""
-        sizes = self._table_shape[-3:]
-        batches = {self._DYNAMICS[0]: self._table_shape[:-3]}
-        rank = REWARD_RANKS[self.reward_per]
-        try:
-            axes = ", ".join(("S", "A", self._OUTCOME)[:rank])
-            batches["rewards"] = batch_axes("rewards", self._rewards, axes, sizes[:rank])
-        except ValueError as error:
-            fitting = [
-                per for per, n in REWARD_RANKS.items() if self._rewards.shape[-n:] == sizes[:n]
-            ]
-            hint = (
-                f"; for one reward a {fitting[-1]}, pass reward_per={fitting[-1]!r}"
-                if fitting
-                else ""
-            )
-            raise ValueError(f"{error}{hint}") from None
-        if self._terminal is not None:
-            batches["terminal"] = batch_axes("terminal", self._terminal, "S", sizes[:1])
-        if self._feasible is not None:
-            batches["feasible"] = batch_axes("feasible", self._feasible, "S, A", sizes[:2])
-        return batches
-
-    def _check(self, explain: RowError) -> None:
-        """Refuse a fault in a row that is in use. If it is traced, `process` marks it instead."""
-        kinds = self._row_kinds(on_host)
-        rewards, terminal, feasible = map(on_host, (self._rewards, self._terminal, self._feasible))
-        if is_traced(kinds, rewards, terminal, feasible):
+    def _share_unchanged(self, old: Self, changes: dict[str, Any]) -> None:
+        """Drop the copies that rebuilding made of the arrays in ``old``."""
+        storage, before = self._transitions, old._transitions
+        if self.dtype != old.dtype or "E" in storage.entry_axes + before.entry_axes:
             return
-        xp = namespace(kinds, rewards, terminal, feasible)
-        if xp is not np and tracing():
-            return
-        if self.reward_per == "state":
-            rewards = rewards[..., None]
-        elif self.reward_per == "transition":
-            finite = xp.isfinite(rewards)
-            if finite.all():
-                rewards = rewards[..., 0]
-            else:
-                with np.errstate(invalid="ignore"):
-                    paid = on_host(self._probabilities) > 0
-                    rewards = xp.where(paid & ~finite, rewards, 0).sum(-1)
-        check_usable(rewards, kinds, terminal, feasible, explain)
+        kept = {"rewards", "terminal", "feasible"} - changes.keys()
+        self._set(**{f"_{name}": old.__dict__[f"_{name}"] for name in kept})
+        if "successors" in self._DYNAMICS and "successors" not in changes:
+            self._set(_transitions=Padded(before.outcomes()[0], storage.outcomes()[1]))
 
-    def process(self) -> Process:
-        with precision_of(self.dtype):
-            rewards, cancelled = self._rewards, None
-            if self.reward_per == "state":
-                rewards = jnp.broadcast_to(rewards[:, None], self._table_shape[:2])
-            elif self.reward_per == "transition":
-                rewards, cancelled = average_rewards(self._probabilities, rewards)
-            kinds = self._row_kinds(lambda leaf: leaf)
-            if kinds is not None:
-                rewards = jnp.where((kinds == INVALID) & (rewards != -jnp.inf), jnp.nan, rewards)
-            rewards = masked_rewards(rewards, self._feasible, self._terminal)
-            leaks = kinds == LEAKING if self.episodic else None
-            block = Block(self._rows(), rewards, leaks, self._terminal)
-            cancellation = jnp.zeros((), self.dtype)
-            if cancelled is not None:
-                cancellation = cancellation_in_use(rewards, self._terminal, cancelled).max()
-            scalars = self._discount, self._complement, self._terms, cancellation
-            constants = Constants(*scalars, averaged=cancelled is not None)
-            return TableProcess(constants, block)
-
-    def outcome_rewards(self, states: Array, actions: Array, outcomes: Array) -> Array | None:
-        if self.reward_per != "transition":
-            return None
-        with precision_of(self.dtype):
-            return self._rewards[states, actions, outcomes]
-
-    def _renormalise(self) -> None:
-        divisor = self._divisor(self._probabilities.sum(-1))
-        self._set(_probabilities=self._probabilities / divisor[..., None])
-
-    def _divisor(self, mass: Array) -> Array:
-        mass = jax.lax.stop_gradient(mass)
-        return mass if self._kinds is None else jnp.where(self._kinds == COMPLETE, mass, 1)
-
-    @classmethod
-    def _converted(cls, source: "TableMDP", **arrays: Array) -> Self:
-        """``source`` in this form, given the arrays that differ. Nothing is checked again."""
-        model = object.__new__(cls)
-        model._set(**{name: source.__dict__.get(name) for name in cls._ARRAYS + cls._STATIC})
-        model._set(**{name: adopt(array) for name, array in arrays.items()}, labels=source.labels)
+    def _as(self, form: type[Any], storage: Transitions, rewards: Array | None = None) -> Any:
+        """This model in another form or storage. Nothing is checked again."""
+        fields = {**self.__dict__, "_transitions": storage}
+        if storage.pairs.names != self._transitions.pairs.names:
+            fields |= {"_rewards": self.rewards, "_feasible": self.feasible}
+            fields["_kinds"] = self._as_table(self._kinds, INVALID)
+        if self.reward_per == "transition" and rewards is not None:
+            fields["_rewards"] = rewards
+        model = object.__new__(form)
+        model._set(**fields)
+        model._set(**{name: adopt(fields[name]) for name in ("_rewards", "_feasible", "_kinds")})
         return model
 
+    def fastest_form(self) -> MDP:
+        storage = self._transitions
+        if namespace(*map(on_host, jax.tree.leaves(storage))) is not np:
+            return self
+        with jax.core.eval_context():
+            fastest = storage.fastest()
+        if fastest is storage:
+            return self
+        if self.reward_per != "transition" or fastest.entry_axes == storage.entry_axes:
+            return self._as(type(self), fastest)
+        return self.to_sparse()._with(_transitions=fastest)
 
-def discarded_row(index: tuple[int, ...]) -> ValueError:
-    return ValueError(
-        f"the row{describe_row(index)} is now in use, but it was no probability distribution when "
-        "the model was built, and was discarded; pass the transitions again"
-    )
+    def sharing_rows(self) -> Self | None:
+        storage = self._transitions
+        if type(storage) is not Dense or self.num_states <= _SMALL_STATES:
+            return None
+        alone = math.prod(storage.batch_shape) == 1
+        return self._with(_transitions=Dense(storage.probabilities, True)) if alone else None
+
+    def to_dense(self) -> "DenseMDP":
+        """The same model with full rows. A repeated successor gets its mean reward."""
+        from jaxdp.models.conversions import to_dense  # which needs every form
+
+        return to_dense(self)
+
+    def to_sparse(self) -> "SparseMDP":
+        """The same model with only the transitions that are possible."""
+        from jaxdp.models.conversions import to_sparse
+
+        return to_sparse(self)

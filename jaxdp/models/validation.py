@@ -7,7 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.models.arrays import Array, namespace
+from jaxdp.arrays import Array, namespace
+from jaxdp.models.rounding import remainder_error
+from jaxdp.transitions.pairs import Pairs
 
 MAX_STATES = np.iinfo(np.int32).max
 
@@ -41,8 +43,9 @@ def entry(array: Array, index: tuple[int, ...], trailing: int = 0) -> np.ndarray
 
 
 def common_batch_shape(batches: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    distinct = set(batches.values()) - {()}
     try:
-        shape = np.broadcast_shapes(*batches.values())
+        shape = np.broadcast_shapes(*distinct) if len(distinct) > 1 else max(distinct, default=())
     except ValueError:
         listed = ", ".join(f"{name} {shape}" for name, shape in batches.items() if shape)
         raise ValueError(f"the batch axes do not broadcast: {listed}") from None
@@ -72,6 +75,11 @@ def check_num_states(num_states: int) -> int:
     if num_states > MAX_STATES:
         raise ValueError(f"{num_states:,} states cannot be indexed; the limit is 2**31 - 1")
     return num_states
+
+
+def check_normalize(normalize: bool, episodic: bool) -> None:
+    if normalize and episodic:
+        raise ValueError("normalize=True leaves no probability for episodic=True; pass one of them")
 
 
 def check_fits(what: str, size: int) -> None:
@@ -105,7 +113,8 @@ def explain_row(
     name: str, where: str, probabilities: np.ndarray, successors: np.ndarray, num_states: int
 ) -> ValueError:
     """Why a row is INVALID."""
-    for k in np.flatnonzero(~(np.isfinite(probabilities) & (probabilities >= 0)))[:1]:
+    least = -remainder_error(probabilities.dtype)
+    for k in np.flatnonzero(~(np.isfinite(probabilities) & (probabilities >= least)))[:1]:
         return ValueError(
             f"{name}{where} gives successor {successors[k]} the probability {probabilities[k]}; "
             "probabilities must be finite and not negative"
@@ -117,11 +126,12 @@ def explain_row(
             f"states are the integers from 0 to {num_states - 1}"
         )
     mass = probabilities.sum(dtype=np.float64)
-    hint = (
-        "; pass episodic=True if the remainder ends the episode, "
-        "or mark the state terminal or the action infeasible"
-    )
-    return ValueError(f"{name}{where} sums to {mass:.9g}, not 1{hint if mass < 1 else ''}")
+    remedies = ["pass normalize=True to divide each row by its sum"] * bool(mass > 0)
+    if mass == 0:
+        remedies.append("mark the state terminal or the action infeasible")
+    if mass < 1:
+        remedies.append("pass episodic=True if the missing probability ends the episode")
+    return ValueError(f"{name}{where} sums to {mass:.9g}, not 1; {', or '.join(remedies)}")
 
 
 def check_usable(
@@ -131,24 +141,32 @@ def check_usable(
     feasible: Array | None,
     row_error: Callable[[tuple[int, ...]], ValueError],
     place: Callable[[tuple[int, ...]], tuple[int, ...]] = lambda index: index,
+    *,
+    pairs: Pairs | None = None,
+    minimize: bool = False,
 ) -> None:
-    """Raise for the first fault in a row that is in use; ``rewards`` is ``[..., S, A]``."""
+    """Raise for the first fault in a row that is in use. ``rewards`` has one for each pair."""
     xp = namespace(rewards, kinds, terminal, feasible)
     if kinds is None and feasible is None and xp.isfinite(rewards).all():
         return
-    allowed = xp.not_equal(rewards, -np.inf)
+    pairs, forbidding = pairs or Pairs(*rewards.shape[-2:]), np.inf if minimize else -np.inf
+    allowed = xp.not_equal(rewards, forbidding)
     if feasible is not None:
         allowed = allowed & feasible
-    live = True if terminal is None else ~terminal[..., None]
-    if kinds is not None and (index := first(allowed & live & (kinds == INVALID))):
-        raise row_error(index)
-    if index := first(allowed & live & ~xp.isfinite(rewards)):
+    in_use = allowed if terminal is None else allowed & ~pairs.spread(terminal)
+    if kinds is not None and (index := first(in_use & (kinds == INVALID))):
+        raise row_error(pairs.place(index))
+    if index := first(in_use & ~xp.isfinite(rewards)):
         raise ValueError(
-            f"rewards{describe_row(place(index))} is {entry(rewards, index)}; "
-            "rewards must be finite, or -inf to forbid the action"
+            f"rewards{describe_row(place(pairs.place(index)))} is {entry(rewards, index)}; "
+            f"{'costs' if minimize else 'rewards'} must be finite, or {forbidding:+} to forbid "
+            "the action"
         )
-    if index := first(live & ~allowed.any(-1, keepdims=True)):
-        *member, state, _ = place(index)
+    if allowed.all():
+        return
+    stuck = ~pairs.any(allowed)
+    if index := first(stuck if terminal is None else stuck & ~terminal):
+        *member, state, _ = place((*index, 0))
         raise ValueError(
             f"state {state}{describe_member(tuple(member))} is not terminal but has no feasible "
             "action; allow one or mark the state terminal"

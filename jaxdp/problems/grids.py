@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from scipy import ndimage
 
 from jaxdp.models import DenseMDP, SparseMDP
 from jaxdp.problems.parameters import Parameter, check_sizes, probability, real
@@ -127,6 +126,8 @@ def maze_map(height: int, width: int, *, walls: float = 0.2, seed: int = 0) -> n
     Each cell is a wall with probability `walls`. All but the largest open region is then filled in,
     and that region's last cell, near the bottom right, is the goal.
     """
+    from scipy import ndimage  # slow to import
+
     check_sizes(1, height=height, width=width)
     floor = np.random.default_rng(seed).random((height, width)) >= probability("walls", walls)
     if not floor.any():

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 
 from jaxdp.models import FunctionMDP, StateGrid
 from jaxdp.problems.parameters import Parameter, check_sizes, namespace, real
@@ -84,6 +83,8 @@ def _make_step(life: int, lead_time: int, max_order: int, issue: str) -> Callabl
 
 def _demand_probabilities(mean: Parameter, variation: Parameter, max_demand: int) -> Any:
     """`[..., max_demand + 1]`; the last entry holds the whole tail."""
+    import scipy.special  # slow to import
+
     positive = float(np.finfo(np.float32).tiny)
     mean = real("demand_mean", mean, 1, low=positive)
     shape = real("demand_variation", variation, 1, low=positive) ** -2

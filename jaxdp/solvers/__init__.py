@@ -1,1 +1,1 @@
-"""Algorithms for one MDP, and the one loop that runs them."""
+"""The public solvers, each beside its algorithm. `run` is the path that they all take."""

@@ -12,21 +12,26 @@
    from a lower bound, where states without news stay exactly tied.
 """
 
-import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdp.arrays import Array
+from jaxdp.axes import pytree
 from jaxdp.bellman.bounds import ranges
-from jaxdp.models.arrays import Array
-from jaxdp.models.process import Process
+from jaxdp.chains.linear import SMALL_STATES, bicgstab, run_if, solve_directly, sweep_in_pairs
+from jaxdp.loop import Algorithm, Context, Progress, Settings
+from jaxdp.models.base import MDP
+from jaxdp.runtime.options import Options
+from jaxdp.solution import Solution
 from jaxdp.solvers import elimination
-from jaxdp.solvers.discounted import Context, Discounted
-from jaxdp.solvers.linear import SMALL_STATES, bicgstab, norm, sweep_in_pairs, when
-from jaxdp.solvers.loop import Arguments, Light, Progress
 from jaxdp.solvers.policy_iteration import Improvement
+from jaxdp.solvers.run import run
+from jaxdp.solvers.undiscounted import Fastest
+from jaxdp.transitions.process import Process
+from jaxdp.transitions.reductions import norm
 
 _QUICK, _SLOW = 0.1, 0.9  # rates
 _SHALLOW, _DEEP = 1 / 20, 1e-4  # by how much one evaluation shrinks the residual
@@ -34,7 +39,28 @@ _SHORT_RUN, _LONG_RUN = 32, 512  # sweeps between two improvements
 _KRYLOV_STEPS = 32
 
 
-class Iterate(NamedTuple):
+def solve(mdp: MDP, **options: Unpack[Options]) -> Solution:
+    """Solve v = max_a (r + γ P v) by the fastest route. Start here.
+
+    Each member's method follows from how quickly it converges.
+
+    Args:
+        mdp: A model, or a batch of them with axes ``...``.
+        **options: See `Options`.
+
+    Returns:
+        ``values[..., S]`` within ``error_bound[...]`` of v*, and a ``policy[..., S]`` that loses
+        at most twice that.
+
+    Example:
+        >>> solution = solve(jaxdp.problems.forest())
+        >>> solution.values.round(3), solution.policy.tolist()
+        (array([26.244, 29.484, 33.484]), [0, 0, 0])
+    """
+    return run(mdp, Adaptive(), options)
+
+
+class Course(NamedTuple):
     current: Improvement
     rate: Array  # by which one sweep shrinks the residual
     run: Array  # the most sweeps before the next improvement
@@ -46,40 +72,44 @@ class Iterate(NamedTuple):
     solved: Array = np.False_  # one of the two has just evaluated the policy
 
 
-@dataclasses.dataclass(frozen=True)
-class Adaptive(Discounted, Light):
-    light_throughout = True
+@pytree
+class Adaptive(Algorithm):
+    name = "solve"
+    fits_kernel = True
 
-    def prepare(self, process: Process, arguments: Arguments) -> Context:
-        return super().prepare(process.for_many_policies(), arguments)
+    def prepare(self, process: Process, settings: Settings) -> Context:
+        return super().prepare(process.for_many_policies(), settings)
 
-    def init(self, context: Context) -> Iterate:
+    def init(self, context: Context) -> Course:
         process, zero = context.process, np.int32(0)
         # The rate of a random chain with rows this long.
-        rate = (1.1 / jnp.sqrt(process.constants.terms.astype(np.float32))).clip(0.01, 0.7)
-        return Iterate(Improvement.first(context), rate, _short_run(process), np.False_, zero, zero)
+        rate = (1.1 / jnp.sqrt(jnp.float32(process.constants.terms))).clip(0.01, 0.7)
+        return Course(Improvement.first(context), rate, _short_run(process), np.False_, zero, zero)
 
-    def needs_heavy_step(self, iterate: Iterate) -> Array:
+    def needs_fallback(self, iterate: Course) -> Array:
         return iterate.wants_krylov | iterate.wants_lu
 
-    def heavy_step(self, context: Context, iterate: Iterate) -> Iterate:
+    def fallback(self, context: Context, iterate: Course) -> tuple[Course, Array]:
+        cost = _linear_solve_cost(context.process, iterate)
         if context.process.num_states > SMALL_STATES:
-            iterate = when(iterate.wants_krylov, lambda it: _try_krylov(context, it), iterate)
+            iterate = run_if(iterate.wants_krylov, lambda it: _try_krylov(context, it), iterate)
         if context.process.fits_densely:
-            iterate = when(iterate.wants_lu, lambda it: _factorise(context, it), iterate)
-        return iterate
+            iterate = run_if(iterate.wants_lu, lambda it: _factorise(context, it), iterate)
+        return iterate._replace(wants_krylov=np.False_, wants_lu=np.False_), cost
 
-    def light_step(
-        self, context: Context, iterate: Iterate, target: Array
-    ) -> tuple[Iterate, Progress]:
+    def undiscounted(self) -> Algorithm:
+        return Fastest()
+
+    def step(self, context: Context, iterate: Course, target: Array) -> tuple[Course, Progress]:
         # The residual that would prove the tolerance, with something to spare.
         enough = 0.7 * target * context.process.constants.complement
 
-        def evaluate_and_improve() -> tuple[Iterate, Array]:
+        def evaluate_and_improve() -> tuple[Course, Array]:
             improved, sweeps = _sweep_and_improve(context, iterate, enough)
-            return _plan_linear_solve(context, improved, enough), _cost(context, iterate, sweeps)
+            cost = jnp.float32(2 + sweeps / _backup_cost(context.process))
+            return _plan_linear_solve(context, improved, enough), cost
 
-        def back_up_contenders() -> tuple[Iterate, Array]:
+        def back_up_contenders() -> tuple[Course, Array]:
             current, rate, cost = elimination.eliminate(context, iterate.current)
             return iterate._replace(current=current, rate=rate), cost
 
@@ -91,13 +121,13 @@ class Adaptive(Discounted, Light):
             iterate, cost = evaluate_and_improve()
         return iterate, context.progress(iterate.current.proof, cost)
 
-    def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
+    def answer(self, context: Context, iterate: Course) -> dict[str, Array]:
         return iterate.current.answer(context)
 
 
-def _sweep_and_improve(context: Context, iterate: Iterate, enough: Array) -> tuple[Iterate, Array]:
+def _sweep_and_improve(context: Context, iterate: Course, enough: Array) -> tuple[Course, Array]:
     """Rules 2 and 4. Also returns the number of sweeps."""
-    process, closed, current = context.process, context.outline.closed, iterate.current
+    process, closed, current = context.process, context.summary.closed, iterate.current
     before = jnp.maximum(current.residual(context), np.finfo(process.dtype).tiny)
     depth = jnp.where(iterate.settled, _DEEP, _SHALLOW)
     depth = jnp.where(enough / before > depth / 30, enough / before, depth)  # within reach
@@ -114,7 +144,9 @@ def _sweep_and_improve(context: Context, iterate: Iterate, enough: Array) -> tup
 
     restart = (iterate.turn == 0) & (rate > _SLOW) & _may_restart(context, current)
     lowest = current.proof.change.low / process.constants.complement
-    favoured = process.pinned(jnp.full_like(current.policy, iterate.turn % process.num_actions))
+    favoured = process.zero_terminal(
+        jnp.full_like(current.policy, iterate.turn % process.num_actions)
+    )
     current = current.after(context, jnp.where(restart, lowest, before * x), favoured)
 
     after = current.residual(context)
@@ -125,7 +157,7 @@ def _sweep_and_improve(context: Context, iterate: Iterate, enough: Array) -> tup
     return improved, 2 * pairs
 
 
-def _plan_linear_solve(context: Context, iterate: Iterate, enough: Array) -> Iterate:
+def _plan_linear_solve(context: Context, iterate: Course, enough: Array) -> Course:
     """Rule 3."""
     process = context.process
     depth = jnp.maximum(enough / iterate.current.residual(context), 1e-9)
@@ -141,16 +173,18 @@ def _plan_linear_solve(context: Context, iterate: Iterate, enough: Array) -> Ite
 
 def _may_restart(context: Context, current: Improvement) -> Array:
     """Whether there are costs to pay until an end, and no start that the caller chose."""
-    unguided = "initial_values" not in context.arguments and context.process.num_actions > 1
-    return unguided & ~context.outline.closed & (current.proof.change.low < 0)
+    unguided = context.settings.start is None and context.process.num_actions > 1
+    return unguided & ~context.summary.closed & (current.proof.change.low < 0)
 
 
-def _factorise(context: Context, iterate: Iterate) -> Iterate:
+def _factorise(context: Context, iterate: Course) -> Course:
     equation = iterate.current.equation(context)
-    return _corrected(iterate, equation.solve_directly(), equation.rhs, np.True_)
+    return _corrected(
+        iterate, solve_directly(equation.matrix(), equation.rhs), equation.rhs, np.True_
+    )
 
 
-def _try_krylov(context: Context, iterate: Iterate) -> Iterate:
+def _try_krylov(context: Context, iterate: Course) -> Course:
     process, equation = context.process, iterate.current.equation(context)
     apply, before = equation.operator(process.dtype), iterate.current.residual(context)
     x, steps = bicgstab(apply, equation.rhs, _DEEP * before, _krylov_steps(process, iterate))
@@ -161,7 +195,7 @@ def _try_krylov(context: Context, iterate: Iterate) -> Iterate:
     return _corrected(iterate, jnp.where(won, x, 0), jnp.where(won, removed, 0), won)
 
 
-def _corrected(iterate: Iterate, x: Array, removed: Array, solved: Array) -> Iterate:
+def _corrected(iterate: Course, x: Array, removed: Array, solved: Array) -> Course:
     """With ``x`` added to the values, which takes ``removed`` off the policy's residual."""
     current = iterate.current
     current = current._replace(values=current.values + x, backed_up=current.backed_up + x - removed)
@@ -184,7 +218,7 @@ def _short_run(process: Process) -> Array:
     return jnp.minimum(6 * _backup_cost(process), _SHORT_RUN)
 
 
-def _krylov_steps(process: Process, iterate: Iterate) -> Array:
+def _krylov_steps(process: Process, iterate: Course) -> Array:
     """More as slow steps pile up, because a restart forgets all; but within about a second."""
     most = jnp.maximum(3e7 / process.num_states, _KRYLOV_STEPS)
     return jnp.clip(jnp.float32(iterate.turn) ** 2 / 8, _KRYLOV_STEPS, most)
@@ -200,9 +234,7 @@ def _lu_cost(process: Process) -> Array:
     return ((process.num_states + 30.0) ** 3 / 24 + 4e4) / process.costs.propagation
 
 
-def _cost(context: Context, iterate: Iterate, sweeps: Array) -> Array:
-    """Of the step from ``iterate``, and this one in backups."""
-    process = context.process
-    sweeps += iterate.wants_krylov * _krylov_steps(process, iterate) * _krylov_step_cost(process)
-    sweeps += iterate.wants_lu * _lu_cost(process)
-    return jnp.float32(2 + sweeps / _backup_cost(process))
+def _linear_solve_cost(process: Process, iterate: Course) -> Array:
+    """This one in backups."""
+    sweeps = iterate.wants_krylov * _krylov_steps(process, iterate) * _krylov_step_cost(process)
+    return (sweeps + iterate.wants_lu * _lu_cost(process)) / _backup_cost(process)

@@ -5,20 +5,17 @@ trailed its state's best by more than the difference still trails, so an upper b
 The backup is the same as if every row had been read.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdp.arrays import Array, on_cpu
 from jaxdp.bellman.backup import action_values
 from jaxdp.bellman.bounds import centred, ranges
-from jaxdp.models.arrays import Array
-from jaxdp.models.process import Process, TableProcess
-from jaxdp.models.reductions import fused_argmax, fused_max
-from jaxdp.models.rows import DenseRows, SparseRows
-from jaxdp.solvers.discounted import Context
-from jaxdp.solvers.loop import tolerance_for
+from jaxdp.loop import Context
 from jaxdp.solvers.policy_iteration import Improvement
+from jaxdp.transitions.process import Process
+from jaxdp.transitions.reductions import fused_argmax, fused_max, gather
 
 # A row costs about this many times more when it is picked out than in a pass over all.
 _PICKING_COST = 3
@@ -27,17 +24,15 @@ _BLOCK_ENTRIES = 1 << 18
 
 def _row_length(process: Process) -> int:
     """0 unless the rows are stored, each in one piece and for this member alone."""
-    rows = process.table.rows if type(process) is TableProcess else None
-    if isinstance(rows, DenseRows) or (isinstance(rows, SparseRows) and rows.overflow is None):
-        return rows.probabilities.shape[-1]
-    return 0
+    stored = process.stored
+    return stored.transitions.table_shape[2] if stored and stored.transitions.picks_rows else 0
 
 
 def may_pay(process: Process) -> bool:
     """Short rows cost less to read than to find, and small tables less than to compile for."""
     length, num_actions = _row_length(process), process.num_actions
     large = length >= 128 and process.num_states * num_actions * length >= 1 << 21
-    return large and num_actions >= _PICKING_COST and jax.default_backend() == "cpu"
+    return large and num_actions >= _PICKING_COST and on_cpu()
 
 
 def eliminate(context: Context, start: Improvement) -> tuple[Improvement, Array, Array]:
@@ -45,13 +40,12 @@ def eliminate(context: Context, start: Improvement) -> tuple[Improvement, Array,
 
     Also returns the last rate, and the cost in full backups.
     """
-    process, closed = context.process, context.outline.closed
-    assert isinstance(process, TableProcess)
+    process, closed = context.process, context.summary.closed
 
     def promising(carry: tuple) -> Array:
         current, _, rate, _ = carry
         proof = current.proof
-        goal = tolerance_for(context.arguments, proof.scale, proof.rounding, process.dtype)
+        goal = context.settings.tolerance(proof.scale, proof.rounding, process.dtype)
         return (rate == 0) | (rate < 0.25) & (proof.error + proof.rounding > 0.9 * goal)
 
     def back_up(carry: tuple) -> tuple:
@@ -73,18 +67,21 @@ def eliminate(context: Context, start: Improvement) -> tuple[Improvement, Array,
     return current, rate, spent
 
 
-def _refreshed(
-    process: TableProcess, values: Array, q: Array, contends: Array
-) -> tuple[Array, Array]:
+def _refreshed(process: Process, values: Array, q: Array, contends: Array) -> tuple[Array, Array]:
     """``q[S, A]`` with at least the contenders' true lookaheads, and the cost in passes."""
+    table = process.stored
+    assert table is not None
     rank = jnp.cumsum(contends.ravel(), dtype=np.int32)
     count, size = rank[-1], min(process.num_states, 1 + _BLOCK_ENTRIES // _row_length(process))
 
     def read_block(number: Array, q: Array) -> Array:
         wanted = jnp.minimum(number * size + jnp.arange(1, size + 1, dtype=np.int32), count)
         pairs = jnp.searchsorted(rank, wanted)
-        block = process.table.pairs(pairs)
-        return q.at[pairs].set(block.lookahead(values, process.constants.discount)[:, 0])
+        expected = table.transitions.rows(pairs).expect(values)[:, 0]
+        if table.terminal is not None:
+            expected = jnp.where(gather(table.terminal, pairs // process.num_actions), 0, expected)
+        rewards = gather(table.rewards.ravel(), pairs)
+        return q.at[pairs].set(rewards + process.constants.discount * expected)
 
     def read_contenders() -> Array:
         return lax.fori_loop(np.int32(0), -(-count // size), read_block, q.ravel()).reshape(q.shape)

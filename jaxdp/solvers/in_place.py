@@ -7,80 +7,103 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import sequential_vmap
 
+from jaxdp.arrays import Array, on_cpu
+from jaxdp.axes import axes, pytree, static
 from jaxdp.bellman.backup import backup, greedy
 from jaxdp.bellman.bounds import bracket
-from jaxdp.models.arrays import Array
-from jaxdp.models.process import Process
-from jaxdp.models.walking import back_up_in_turn
-from jaxdp.solvers.discounted import Context, Discounted
-from jaxdp.solvers.linear import norm
-from jaxdp.solvers.loop import Arguments, Progress
-from jaxdp.solvers.solution import Status
-from jaxdp.solvers.undiscounted import Sweeping
+from jaxdp.loop import Algorithm, Context, Progress
+from jaxdp.runtime.kernel import as_one_kernel
+from jaxdp.solution import Status
+from jaxdp.solvers.undiscounted import Measured, Sweeping
+from jaxdp.transitions.process import Process
+from jaxdp.transitions.reductions import norm
 
 
-def random_key(arguments: Arguments, count: Array) -> Array:
-    return jax.random.fold_in(jax.random.key(arguments["seed"]), count)
+def random_key(seed: Array | None, count: Array) -> Array:
+    return jax.random.fold_in(jax.random.key(0 if seed is None else seed), count)
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class InPlaceSweep:
-    """One pass over all states. A given order is the argument "order", or else ascending."""
+    """One pass over all states, in the given ``order`` or else ascending."""
 
-    order: str = "given"  # or "random" or "prioritised"
-    block_size: int = 1
+    order: Array | None = axes("S", default=None)
+    seed: Array | None = None
+    reorder: str | None = static(default=None)  # "random" or "prioritised"
+    block_size: int = static(default=1)
 
-    def __call__(
-        self, process: Process, arguments: Arguments, values: Array, count: Array
-    ) -> Array:
-        order: Array = arguments.get("order", process.states())
+    def __call__(self, process: Process, values: Array, count: Array) -> Array:
+        order = process.states() if self.order is None else self.order
         order = order.clip(0, process.num_states - 1)  # unchecked if it was traced
-        if self.order == "random":
-            order = jax.random.permutation(random_key(arguments, count), order)
-        elif self.order == "prioritised":
+        if self.reorder == "random":
+            order = jax.random.permutation(random_key(self.seed, count), order)
+        elif self.reorder == "prioritised":
             order = lax.sort_key_val(-abs(backup(process, values) - values), order)[1]
         size = min(self.block_size, process.num_states)
         # The last block repeats its last state until it is full.
         blocks = jnp.pad(order, (0, -len(order) % size), "edge").reshape(-1, size)
-        return back_up_in_turn(process, values, blocks)
+        # A model's own function may hold operations that one kernel cannot.
+        if size == 1 and process.stored is not None and on_cpu():
+            # Vectorising would bring in scatters, which it cannot hold either.
+            return sequential_vmap(as_one_kernel(_back_up_in_turn))(process, values, blocks)
+        return _back_up_in_turn(process, values, blocks)
 
 
-class Iterate(NamedTuple):
+def _back_up_in_turn(process: Process, values: Array, blocks: Array) -> Array:
+    """Replace the values of each row of states in ``blocks[count, n]`` by their best lookahead."""
+
+    def update(number: Array, values: Array) -> Array:
+        states = lax.dynamic_index_in_dim(blocks, number, 0, False, allow_negative_indices=False)
+        block = process.block(states)
+        new = block.pairs.max(block.lookahead(values, process.constants.discount))
+        if len(states) == 1:
+            return lax.dynamic_update_slice(values, new, states, allow_negative_indices=False)
+        return values.at[states].set(new, mode="promise_in_bounds")
+
+    return lax.fori_loop(0, len(blocks), update, values)
+
+
+class InPlace(NamedTuple):
     values: Array
     resume: Array  # where the next sweep starts
     shift: Array
     count: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class InPlaceIteration(Discounted):
+@pytree
+class InPlaceIteration(Algorithm):
     """A synchronous backup after each sweep proves the bound.
 
-    If ``textbook``, it stops when a sweep changes no value by "theta", with the plain iterate.
+    Given ``theta``, it stops when a sweep changes no value by that much, with the plain iterate.
     """
 
     sweep: InPlaceSweep
-    textbook: bool = False
+    theta: Array | None = None
+
+    name = "async_value_iteration"
+
+    def undiscounted(self) -> Algorithm:
+        return UndiscountedInPlace(rule=self.sweep) if self.theta is None else Measured(self)
 
     @property
     def stops_on_tolerance(self) -> bool:
-        return not self.textbook
+        return self.theta is None
 
-    def init(self, context: Context) -> Iterate:
-        process, values = context.process, context.initial_values(centre=False)
-        values = jnp.zeros(process.num_states, process.dtype) if values is None else values
-        return Iterate(values, values, jnp.zeros((), process.dtype), jnp.int32(0))
+    def init(self, context: Context) -> InPlace:
+        process, values = context.process, context.start(centre=False)
+        return InPlace(values, values, jnp.zeros((), process.dtype), jnp.int32(0))
 
-    def step(self, context: Context, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
+    def step(self, context: Context, iterate: InPlace, target: Array) -> tuple[InPlace, Progress]:
         process = context.process
-        values = self.sweep(process, context.arguments, iterate.resume, iterate.count)
+        values = self.sweep(process, iterate.resume, iterate.count)
         backed_up = backup(process, values)
-        proof = bracket(process, context.outline, backed_up, backed_up - values)
+        proof = bracket(process, context.summary, backed_up, backed_up - values)
         progress = context.progress(proof, 4.0)._replace(residual=proof.change.magnitude)
-        if self.textbook:
+        if self.theta is not None:
             delta = norm(values - iterate.values)
-            met = delta < context.arguments["theta"]
+            met = delta < self.theta
             progress = progress._replace(
                 error=proof.error + abs(proof.shift) + proof.change.magnitude,
                 scale=norm(values),
@@ -88,21 +111,21 @@ class InPlaceIteration(Discounted):
                 verdict=jnp.where(met, np.int32(Status.CONVERGED), np.int32(Status.RUNNING)),
             )
         # Half a backup damps the oscillation that rounding sustains on a periodic chain.
-        noisy = (proof.change.magnitude <= proof.rounding) & (not self.textbook)
+        noisy = (proof.change.magnitude <= proof.rounding) & (self.theta is None)
         resume = jnp.where(noisy, values + (backed_up - values) / 2, values)
-        return Iterate(values, resume, proof.shift, iterate.count + 1), progress
+        return InPlace(values, resume, proof.shift, iterate.count + 1), progress
 
-    def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
+    def answer(self, context: Context, iterate: InPlace) -> dict[str, Array]:
         backed_up, policy = greedy(context.process, iterate.values)
-        middle = context.process.pinned(backed_up + iterate.shift)
-        return {"values": iterate.values if self.textbook else middle, "policy": policy}
+        middle = context.process.zero_terminal(backed_up + iterate.shift)
+        return {"values": middle if self.theta is None else iterate.values, "policy": policy}
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class UndiscountedInPlace(Sweeping):
     """The same sweeps at γ = 1."""
 
-    rule: InPlaceSweep
+    rule: InPlaceSweep = dataclasses.field(kw_only=True)
 
     def sweep(self, context: Any, iterate: Any) -> tuple[Array, Array | int]:
-        return self.rule(context.process, context.arguments, iterate.values, iterate.steps), 1
+        return self.rule(context.process, iterate.values, iterate.steps), 1

@@ -1,18 +1,71 @@
 """Policy iteration and its modified form: evaluate the greedy policy, then improve it."""
 
 import abc
-import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import jax.numpy as jnp
 
+from jaxdp.arrays import Array, ArrayLike
+from jaxdp.axes import axes, pytree
 from jaxdp.bellman.backup import backup, greedy
 from jaxdp.bellman.bounds import Bracket, bracket, centred, stride
-from jaxdp.models.arrays import Array
-from jaxdp.solvers.correction import Correction
-from jaxdp.solvers.discounted import Context, Discounted
-from jaxdp.solvers.linear import solve_linear, sweep
-from jaxdp.solvers.loop import Progress
+from jaxdp.chains.correction import Correction
+from jaxdp.chains.linear import sweep
+from jaxdp.loop import Algorithm, Context, Progress
+from jaxdp.models.base import MDP
+from jaxdp.runtime.options import Options
+from jaxdp.solution import Solution
+from jaxdp.solvers import arguments
+from jaxdp.solvers.run import run
+from jaxdp.solvers.undiscounted import Modified, Undiscounted
+from jaxdp.transitions.process import is_stochastic
+
+
+def policy_iteration(
+    mdp: MDP, *, initial_policy: Any = None, **options: Unpack[Options]
+) -> Solution:
+    """Howard's method: solve v = r + γ P v for a policy, then make the policy greedy for v.
+
+    Args:
+        mdp: A model, or a batch of them with axes ``...``.
+        initial_policy: Actions ``[..., S]`` to start from; by default the greedy ones. A tie keeps
+            the current action.
+        **options: See `Options`.
+
+    Returns:
+        ``values[..., S]`` within ``error_bound[...]`` of v*, and a ``policy[..., S]`` that loses
+        at most twice that.
+
+    Example:
+        >>> policy_iteration(jaxdp.problems.forest(), initial_policy=[1, 1, 1]).policy.tolist()
+        [0, 0, 0]
+    """
+    if initial_policy is not None:
+        initial_policy = arguments.policy(mdp, "initial_policy", initial_policy)
+        if is_stochastic(initial_policy):
+            raise ValueError("initial_policy must hold integer actions, not probabilities")
+    return run(mdp, PolicyIteration(initial_policy), options)
+
+
+def modified_policy_iteration(
+    mdp: MDP, sweeps: ArrayLike = 20, **options: Unpack[Options]
+) -> Solution:
+    """Policy iteration that evaluates each policy only by some sweeps of v ← r + γ P v.
+
+    Args:
+        mdp: A model, or a batch of them with axes ``...``.
+        sweeps: ``[...]``, how many sweeps each policy gets. 0 gives value iteration.
+        **options: See `Options`.
+
+    Returns:
+        ``values[..., S]`` within ``error_bound[...]`` of v*, and a ``policy[..., S]`` that loses
+        at most twice that.
+
+    Example:
+        >>> modified_policy_iteration(jaxdp.problems.forest(), sweeps=5).values.round(3)
+        array([26.244, 29.484, 33.484])
+    """
+    return run(mdp, ModifiedPolicyIteration(arguments.count("sweeps", sweeps, least=0)), options)
 
 
 class Improvement(NamedTuple):
@@ -25,13 +78,16 @@ class Improvement(NamedTuple):
 
     @classmethod
     def of(cls, context: Context, values: Array, backed_up: Array, policy: Array) -> "Improvement":
-        proof = bracket(context.process, context.outline, backed_up, backed_up - values)
+        proof = bracket(context.process, context.summary, backed_up, backed_up - values)
         return cls(values, backed_up, policy, proof)
 
     @classmethod
-    def first(cls, context: Context) -> "Improvement":
-        process, values = context.process, context.initial_values()
-        if (policy := context.arguments.get("initial_policy")) is None:
+    def first(cls, context: Context, policy: Array | None = None) -> "Improvement":
+        process, values = (
+            context.process,
+            None if context.settings.start is None else context.start(),
+        )
+        if policy is None or context.settings.resumed_values is not None:
             backed_up, policy = greedy(process, values)
         else:
             policy = policy.clip(0, process.num_actions - 1)  # unchecked if it was traced
@@ -42,27 +98,27 @@ class Improvement(NamedTuple):
     def after(self, context: Context, correction: Array, preferred: Array) -> "Improvement":
         """The next one, from a solution of the `Correction`. Ties go to ``preferred``."""
         middle = self.proof.level.middle - self.proof.change.middle
-        centre = jnp.where(context.outline.closed, middle, 0)
-        values = context.process.pinned(self.values - centre + correction)
+        centre = jnp.where(context.summary.closed, middle, 0)
+        values = context.process.zero_terminal(self.values - centre + correction)
         return self.of(context, values, *greedy(context.process, values, preferred))
 
     def residual(self, context: Context) -> Array:
         """The size of the `Correction`'s right-hand side."""
-        return self.proof.change.size(context.outline.closed)
+        return self.proof.change.size(context.summary.closed)
 
     def equation(self, context: Context) -> Correction:
         """For the values of this policy."""
-        process, shape = context.process, context.outline
+        process, shape = context.process, context.summary
         change = self.backed_up - self.values
         rhs = centred(process, shape.closed, change, self.proof.change)
         return Correction(process.under(self.policy), rhs, shape.closed, shape.anchor)
 
     def answer(self, context: Context) -> dict[str, Array]:
-        values = context.process.pinned(self.backed_up + self.proof.shift)
+        values = context.process.zero_terminal(self.backed_up + self.proof.shift)
         return {"values": values, "policy": self.policy}
 
 
-class Alternating(Discounted):
+class Alternating(Algorithm):
     """Alternates `evaluate` with a greedy backup. A tie keeps the current action."""
 
     @abc.abstractmethod
@@ -83,9 +139,19 @@ class Alternating(Discounted):
         return iterate.answer(context)
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class PolicyIteration(Alternating):
-    """Howard's method: exact evaluation, by LU where the matrix is small."""
+    """Howard's method: each policy's linear system is solved."""
+
+    initial_policy: Array | None = axes("S", default=None)
+
+    name = "policy_iteration"
+
+    def init(self, context: Context) -> Improvement:
+        return Improvement.first(context, self.initial_policy)
+
+    def undiscounted(self) -> Algorithm:
+        return Undiscounted(self.initial_policy)
 
     def step(
         self, context: Context, iterate: Improvement, target: Array
@@ -97,19 +163,25 @@ class PolicyIteration(Alternating):
         return new._replace(policy=jnp.where(tied, iterate.policy, new.policy)), progress
 
     def evaluate(self, context: Context, current: Improvement, target: Array) -> tuple[Array, Any]:
-        equation, process = current.equation(context), context.process
-        if process.fits_densely:
-            return equation.solve_directly(), process.num_states
-        goal = jnp.maximum(target * process.constants.complement, 1e-6 * current.residual(context))
-        estimate = solve_linear(equation.operator(process.dtype), equation.rhs, goal / 2, 10_000)
+        enough = target * context.process.constants.complement
+        goal = jnp.maximum(enough, 1e-6 * current.residual(context))
+        estimate = current.equation(context).solve(goal / 2, 10_000)
         return estimate.x, estimate.products
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class ModifiedPolicyIteration(Alternating):
     """Puterman and Shin's method: a fixed number of sweeps of each policy."""
 
+    sweeps: Array
+
+    name = "modified_policy_iteration"
+    fits_kernel = True
+
+    def undiscounted(self) -> Algorithm:
+        return Modified(sweeps=self.sweeps)
+
     def evaluate(self, context: Context, current: Improvement, target: Array) -> tuple[Array, Any]:
-        equation, count = current.equation(context), context.arguments["sweeps"]
+        equation, count = current.equation(context), self.sweeps
         apply = equation.operator(context.process.dtype)
         return stride(current.proof) * sweep(apply, equation.rhs, equation.rhs, count)[0], count

@@ -15,17 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdp.arrays import Array
+from jaxdp.axes import axes, pytree
 from jaxdp.bellman.backup import backup, greedy
 from jaxdp.bellman.bounds import backup_rounding, ranges
-from jaxdp.models.arrays import Array
-from jaxdp.models.lottery import NOWHERE, lottery
-from jaxdp.models.process import Process
-from jaxdp.models.reductions import fused_argmax, gather
-from jaxdp.solvers.discounted import Context, Discounted
+from jaxdp.chains.graph import successors
+from jaxdp.loop import Algorithm, Context, Progress
 from jaxdp.solvers.in_place import random_key
-from jaxdp.solvers.linear import norm
-from jaxdp.solvers.loop import Arguments, Progress
 from jaxdp.solvers.undiscounted import Sweeping
+from jaxdp.transitions.process import Process
+from jaxdp.transitions.reductions import fused_argmax, gather, norm
+from jaxdp.transitions.sampling import NOWHERE
 
 # The moves of each trajectory in one iteration.
 _MOVES = 32
@@ -37,15 +37,15 @@ class Walk(NamedTuple):
     positions: Array  # of trajectories that run side by side
 
 
-def _begin(process: Process, arguments: Arguments, values: Array) -> Walk:
+def _begin(process: Process, plan: "RealTime", values: Array) -> Walk:
     # Enough trajectories that they cost about as much as the backup that checks them.
-    starts = arguments["start"].clip(0, process.num_states - 1)
+    starts = plan.start.clip(0, process.num_states - 1)
     positions = jnp.resize(starts, (min(1024, 1 + process.num_states // (4 * _MOVES)),))
     return Walk(values, jnp.zeros(process.num_states, bool).at[starts].set(True), positions)
 
 
-def _simulate(process: Process, arguments: Arguments, walk: Walk, count: Array) -> Walk:
-    discount, starts = process.constants.discount, arguments["start"]
+def _simulate(process: Process, plan: "RealTime", walk: Walk, count: Array) -> Walk:
+    discount, starts = process.constants.discount, plan.start
     rows = jnp.arange(len(walk.positions), dtype=np.int32)
 
     def move(walk: Walk, uniforms: Array) -> tuple[Walk, None]:
@@ -53,7 +53,7 @@ def _simulate(process: Process, arguments: Arguments, walk: Walk, count: Array) 
         block = process.block(positions)
         best, actions = fused_argmax(block.lookahead(values, discount))
         chosen = block.under(actions)
-        following = lottery(chosen.rows, chosen.leaks).draw(rows, uniforms[0])[1]
+        following = chosen.transitions.sampler(chosen.leaks).draw(rows, uniforms[0])[1]
         # Discounting is a chance of ending at each step.
         ended = (following == NOWHERE) | (uniforms[1] >= discount)
         if block.terminal is not None:
@@ -66,49 +66,48 @@ def _simulate(process: Process, arguments: Arguments, walk: Walk, count: Array) 
             values.at[positions].set(best), visited.at[positions].set(True), following
         ), None
 
-    uniforms = jax.random.uniform(random_key(arguments, count), (_MOVES, 3, len(rows)), np.float32)
+    uniforms = jax.random.uniform(random_key(plan.seed, count), (_MOVES, 3, len(rows)), np.float32)
     return lax.scan(move, walk, uniforms.astype(process.dtype))[0]
 
 
-def _successors(chain: Process, states: Array) -> Array:
-    def expect(values: Array) -> Array:
-        return chain.map_blocks(lambda block: block.expect(values)[:, 0])
-
-    push = jax.vjp(expect, jnp.zeros(chain.num_states, chain.dtype))[1]
-    return push(states.astype(chain.dtype))[0] > 0
-
-
-def _checked(process: Process, arguments: Arguments, progress: Progress) -> Progress:
+def _checked(process: Process, plan: "RealTime", progress: Progress) -> Progress:
     """A traced start is unchecked; NaN fails this member."""
-    valid = ((arguments["start"] >= 0) & (arguments["start"] < process.num_states)).all()
+    valid = ((plan.start >= 0) & (plan.start < process.num_states)).all()
     return progress._replace(residual=jnp.where(valid, progress.residual, np.nan))
 
 
-class Iterate(NamedTuple):
+class Search(NamedTuple):
     walk: Walk
     proved: Array  # the values that the latest backup examined
     count: Array
     noisy_steps: Array  # spent at the level of rounding, since a state was last reached
 
 
-@dataclasses.dataclass(frozen=True)
-class RealTime(Discounted):
-    """Takes the states "start" and a "seed". Converges on them, but reports a bound for all."""
+@pytree
+class RealTime(Algorithm):
+    """Converges on what the policy can reach from ``start``, but reports a bound for all."""
 
-    def init(self, context: Context) -> Iterate:
-        process, values = context.process, context.initial_values(centre=False)
-        if values is None:
-            best = ranges(process, context.outline.closed, backup(process, None))[0].high
-            values = process.pinned(
+    start: Array = axes("?")
+    seed: Array
+
+    name = "async_value_iteration"
+    lacks_derivative = "values that are solved only from start have no derivative; leave out start"
+
+    def undiscounted(self) -> Algorithm:
+        return UndiscountedRealTime(plan=self)
+
+    def init(self, context: Context) -> Search:
+        process, values = context.process, context.start(centre=False)
+        if context.settings.start is None:
+            best = ranges(process, context.summary.closed, backup(process, None))[0].high
+            values = process.zero_terminal(
                 jnp.full(process.num_states, best / process.constants.complement)
             )
-        return Iterate(
-            _begin(process, context.arguments, values), values, jnp.int32(0), jnp.int32(0)
-        )
+        return Search(_begin(process, self, values), values, jnp.int32(0), jnp.int32(0))
 
-    def step(self, context: Context, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
+    def step(self, context: Context, iterate: Search, target: Array) -> tuple[Search, Progress]:
         process, complement = context.process, context.process.constants.complement
-        walk = _simulate(process, context.arguments, iterate.walk, iterate.count)
+        walk = _simulate(process, self, iterate.walk, iterate.count)
         values, visited = walk.values, walk.visited
         backed_up, policy = greedy(process, values)
         change = backed_up - values
@@ -116,7 +115,7 @@ class RealTime(Discounted):
         matters = visited | (change > 0)
         residual = norm(jnp.where(matters, change, 0 * change))
         largest, rounding = _rounding(context, values, backed_up)
-        reached = visited | _successors(process.under(policy), visited)
+        reached = visited | successors(process.under(policy), None, visited)
 
         enclosed, horizon = (reached == visited).all(), 1 / complement
         # Each newly reached state can undo all progress, so the loop's test for a stall is no use.
@@ -135,10 +134,10 @@ class RealTime(Discounted):
         # Half steps damp the oscillation that rounding sustains on a periodic chain.
         following = jnp.where(noisy, values + change / 2, backed_up)
         walk = Walk(jnp.where(matters, following, values), reached, walk.positions)
-        iterate = Iterate(walk, values, iterate.count + 1, noisy_steps)
-        return iterate, _checked(process, context.arguments, progress)
+        iterate = Search(walk, values, iterate.count + 1, noisy_steps)
+        return iterate, _checked(process, self, progress)
 
-    def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
+    def answer(self, context: Context, iterate: Search) -> dict[str, Array]:
         process, values = context.process, iterate.proved
         backed_up, policy = greedy(process, values)
         residual = norm(backed_up - values) + _rounding(context, values, backed_up)[1]
@@ -149,21 +148,25 @@ class RealTime(Discounted):
 def _rounding(context: Context, values: Array, backed_up: Array) -> tuple[Array, Array]:
     """The size of a backup's input and output, and its rounding error."""
     magnitude = jnp.maximum(norm(values), norm(backed_up))
-    return magnitude, backup_rounding(context.process, magnitude, context.outline.largest_reward)
+    return magnitude, backup_rounding(context.process, magnitude, context.summary.largest_reward)
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class UndiscountedRealTime(Sweeping):
     """At γ = 1 the proof needs every state, so all are backed up between trajectories."""
 
+    plan: RealTime = dataclasses.field(kw_only=True)
+
+    lacks_derivative = RealTime.lacks_derivative
+
     def sweep(self, context: Any, iterate: Any) -> tuple[Array, Array | int]:
-        process, arguments = context.process, context.arguments
-        walk = _begin(process, arguments, iterate.backup.best)
-        return _simulate(process, arguments, walk, iterate.steps).values, 1
+        process = context.process
+        walk = _begin(process, self.plan, iterate.backup.best)
+        return _simulate(process, self.plan, walk, iterate.steps).values, 1
 
     def step(self, context: Any, iterate: Any, target: Array) -> tuple[Any, Progress]:
         iterate, progress = super().step(context, iterate, target)
-        return iterate, _checked(context.process, context.arguments, progress)
+        return iterate, _checked(context.process, self.plan, progress)
 
     def answer(self, context: Any, iterate: Any) -> dict[str, Array]:
         # The loop's bound already covers every state.

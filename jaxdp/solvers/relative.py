@@ -7,23 +7,48 @@ h = origin + horizon · (Th - h). Each is a discounted problem, which has neithe
 horizon grows until the steps pay.
 """
 
-import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdp.arrays import Array
+from jaxdp.axes import pytree
 from jaxdp.bellman.backup import backup, greedy
-from jaxdp.bellman.bounds import Range, backup_rounding, centred, outline, ranges, unit_roundoff
-from jaxdp.models.arrays import Array
-from jaxdp.models.process import Block, Constants, Process
-from jaxdp.models.reductions import fused_max
-from jaxdp.solvers.correction import newton_step
-from jaxdp.solvers.discounted import Context
-from jaxdp.solvers.linear import norm, when
-from jaxdp.solvers.loop import Algorithm, Arguments, Progress
-from jaxdp.solvers.solution import Status
+from jaxdp.bellman.bounds import Range, backup_rounding, centred, ranges, unit_roundoff
+from jaxdp.chains.correction import newton_step
+from jaxdp.chains.graph import highest_next
+from jaxdp.chains.linear import run_if
+from jaxdp.loop import Algorithm, Context, Progress, Settings
+from jaxdp.models.base import MDP
+from jaxdp.runtime.options import Options
+from jaxdp.solution import Solution, Status
+from jaxdp.solvers.run import run
+from jaxdp.transitions.process import Process
+from jaxdp.transitions.reductions import norm
+
+
+def relative_value_iteration(mdp: MDP, **options: Unpack[Options]) -> Solution:
+    """Solve g + h = max_a (r + P h) for the best long-run reward per step, g.
+
+    The model's discount is ignored. The end of an episode earns 0 for ever. If states have
+    different gains, the solve fails with `Status.MULTICHAIN`.
+
+    Args:
+        mdp: A model, or a batch of them with axes ``...``.
+        **options: See `Options`. ``tol`` applies to the gain.
+
+    Returns:
+        ``gain[...]`` within ``error_bound[...]`` of every state's best, and a ``policy[..., S]``
+        that earns it. ``values[..., S]`` is the bias h less that of the first non-terminal state,
+        or measured from the end of the episode where that can be reached.
+
+    Example:
+        >>> print(relative_value_iteration(jaxdp.problems.forest()).gain.round(4))
+        3.24
+    """
+    return run(mdp, RelativeValueIteration(), options)
 
 
 class Evidence(NamedTuple):
@@ -36,7 +61,7 @@ class Evidence(NamedTuple):
     rounding: Array
 
 
-class Iterate(NamedTuple):
+class ImplicitStep(NamedTuple):
     latest: Evidence
     origin: Array  # the values from which this implicit step set out
     origin_radius: Array  # how uncertain the gain was there
@@ -44,12 +69,8 @@ class Iterate(NamedTuple):
     reward_scale: Array
 
 
-def _discounted_by(process: Process, discount: Array) -> Constants:
-    return dataclasses.replace(process.constants, discount=discount, complement=1 - discount)
-
-
 def _examine(context: Context, values: Array) -> Evidence:
-    process, shape = context.process, context.outline
+    process, shape = context.process, context.summary
     backed_up, policy = greedy(process, values)
     change = backed_up - values
     gain, level = ranges(process, shape.closed, change, backed_up)
@@ -59,14 +80,7 @@ def _examine(context: Context, values: Array) -> Evidence:
 
 def _spread_back(process: Process, marks: Array) -> Array:
     """The largest mark of each state and of its possible successors; the end is marked 0."""
-
-    def highest(block: Block, own: Array) -> Array:
-        following = block.highest(marks)
-        if block.leaks is not None:
-            following = jnp.where(block.leaks, jnp.maximum(following, 0), following)
-        return jnp.maximum(own, fused_max(jnp.where(block.rewards > -np.inf, following, -np.inf)))
-
-    return process.pinned(process.map_blocks(highest, marks))
+    return process.zero_terminal(highest_next(process, None, marks, at_end=0))
 
 
 def _gains_differ(context: Context, latest: Evidence, budget: Array) -> Array:
@@ -78,7 +92,7 @@ def _gains_differ(context: Context, latest: Evidence, budget: Array) -> Array:
     process, chain = context.process, context.process.under(latest.policy)
 
     def apart(upper: Array, lower: Array) -> Array:
-        uppers, lowers = ranges(process, context.outline.closed, upper, lower)
+        uppers, lowers = ranges(process, context.summary.closed, upper, lower)
         return uppers.low + 4 * latest.rounding < lowers.high
 
     def undecided(carry: tuple) -> Array:
@@ -95,24 +109,28 @@ def _gains_differ(context: Context, latest: Evidence, budget: Array) -> Array:
     return ~moving & apart(upper, lower)
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class RelativeValueIteration(Algorithm):
     """The bound is on the gain. The model's discount plays no part."""
 
-    def prepare(self, process: Process, arguments: Arguments) -> Context:
+    name = "relative_value_iteration"
+    lacks_derivative = "relative_value_iteration has no derivative; use a discount near 1"
+
+    def prepare(self, process: Process, settings: Settings) -> Context:
         # A NaN discount marks an invalid model, and must survive.
-        constants = _discounted_by(process, process.constants.discount * 0 + 1)
-        process = dataclasses.replace(process, constants=constants)  # type: ignore[type-var]
-        return Context(process, outline(process), arguments)
+        return super().prepare(process.with_discount(process.constants.discount * 0 + 1), settings)
 
-    def init(self, context: Context) -> Iterate:
-        process, values = context.process, context.initial_values()
-        values = jnp.zeros(process.num_states, process.dtype) if values is None else values
+    def init(self, context: Context) -> ImplicitStep:
+        process, values = context.process, context.start()
         latest, horizon = _examine(context, values), jnp.full((), 1024, process.dtype)
-        return Iterate(latest, values, latest.gain.radius, horizon, norm(backup(process, None)))
+        return ImplicitStep(
+            latest, values, latest.gain.radius, horizon, norm(backup(process, None))
+        )
 
-    def step(self, context: Context, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
-        process, closed = context.process, context.outline.closed
+    def step(
+        self, context: Context, iterate: ImplicitStep, target: Array
+    ) -> tuple[ImplicitStep, Progress]:
+        process, closed = context.process, context.summary.closed
         latest, origin, origin_radius, horizon, reward_scale = iterate
 
         def defect(evidence: Evidence) -> tuple[Array, Array]:
@@ -122,7 +140,7 @@ class RelativeValueIteration(Algorithm):
         residual, radius = defect(latest)
         goal = jnp.maximum(radius / 30, jnp.minimum(target, origin_radius / 16) / 4)
         discount = horizon / (1 + horizon)
-        chain = process.under(latest.policy, _discounted_by(process, discount))
+        chain = process.with_discount(discount).under(latest.policy)
         x, sweeps = newton_step(chain, closed, discount * residual, goal)
         values = latest.values + x
         values = centred(process, closed, values, *ranges(process, closed, values))
@@ -133,9 +151,9 @@ class RelativeValueIteration(Algorithm):
         slow = arrived & (error > origin_radius / 4)
         # Gains that differ by less than the tolerance are as good as one.
         suspect = slow & (target > 0) & (error > target)
-        multichain = when(suspect, lambda _: _gains_differ(context, latest, horizon), suspect)
+        multichain = run_if(suspect, lambda _: _gains_differ(context, latest, horizon), suspect)
         longest = 1 / (256 * unit_roundoff(process.dtype))
-        iterate = Iterate(
+        iterate = ImplicitStep(
             latest,
             jnp.where(arrived, values, origin),
             jnp.where(arrived, error, origin_radius),
@@ -154,8 +172,8 @@ class RelativeValueIteration(Algorithm):
             verdict=jnp.where(multichain, np.int32(Status.MULTICHAIN), np.int32(Status.RUNNING)),
         )
 
-    def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
+    def answer(self, context: Context, iterate: ImplicitStep) -> dict[str, Array]:
         process, latest = context.process, iterate.latest
-        reference = jnp.where(context.outline.closed, latest.values[context.outline.anchor], 0)
-        values = process.pinned(latest.values - reference)
+        reference = jnp.where(context.summary.closed, latest.values[context.summary.anchor], 0)
+        values = process.zero_terminal(latest.values - reference)
         return {"values": values, "policy": latest.policy, "gain": latest.gain.middle}

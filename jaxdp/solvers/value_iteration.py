@@ -1,74 +1,113 @@
 """Value iteration: v ← max_a (r + γ P v)."""
 
-import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdp.arrays import Array, ArrayLike
+from jaxdp.axes import pytree
 from jaxdp.bellman.backup import backup, greedy
 from jaxdp.bellman.bounds import bracket, centred, stride
-from jaxdp.models.arrays import Array
-from jaxdp.solvers.discounted import Context, Discounted
-from jaxdp.solvers.loop import Light, Progress
-from jaxdp.solvers.solution import Status
+from jaxdp.loop import Algorithm, Context, Progress
+from jaxdp.models.base import MDP
+from jaxdp.runtime.options import Options
+from jaxdp.solution import Solution, Status
+from jaxdp.solvers import arguments
+from jaxdp.solvers.run import run
+from jaxdp.solvers.undiscounted import Measured, Sweeping
+from jaxdp.solvers.wrappers import with_history
 
 
-def _start(context: Context, centre: bool) -> Array:
-    values, process = context.initial_values(centre), context.process
-    return jnp.zeros(process.num_states, process.dtype) if values is None else values
+def value_iteration(
+    mdp: MDP,
+    *,
+    theta: ArrayLike | None = None,
+    history: int | None = None,
+    **options: Unpack[Options],
+) -> Solution:
+    """Repeat v ← max_a (r + γ P v) until the error is proved to be within ``tol``.
+
+    Args:
+        mdp: A model, or a batch of them with axes ``...``.
+        theta: Follow the textbook instead: stop when no value changes by ``theta`` or more, and
+            return that plain iterate. Its error can be far larger, and the bound says so.
+        history: Also return the plain iterates v₀ to vₖ as ``history[..., k + 1, S]``, and the
+            largest change in each sweep as ``residuals[..., k]``.
+        **options: See `Options`.
+
+    Returns:
+        ``values[..., S]`` within ``error_bound[...]`` of v*, and a ``policy[..., S]`` that loses
+        at most twice that.
+
+    Example:
+        >>> value_iteration(jaxdp.problems.forest()).values.round(3)
+        array([26.244, 29.484, 33.484])
+    """
+    return run(mdp, with_history(mdp, sweeping(mdp, theta, options), history), options)
 
 
-class Iterate(NamedTuple):
+def sweeping(mdp: MDP, theta: ArrayLike | None, options: Options) -> Algorithm:
+    """Sweeps that stop on the tolerance, or on ``theta`` if it is given."""
+    theta = arguments.theta(mdp, theta, options)
+    return ValueIteration() if theta is None else TextbookValueIteration(theta)
+
+
+class Sweep(NamedTuple):
     previous: Array
     values: Array
     shift: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class ValueIteration(Discounted, Light):
+@pytree
+class ValueIteration(Algorithm):
     """Stops on the span of the change, and answers with the middle of the bracket."""
 
-    light_throughout = True
+    name = "value_iteration"
+    fits_kernel = True
 
-    def init(self, context: Context) -> Iterate:
-        values = _start(context, centre=True)
-        return Iterate(values, values, jnp.zeros((), values.dtype))
+    def init(self, context: Context) -> Sweep:
+        values = context.start()
+        return Sweep(values, values, jnp.zeros((), values.dtype))
 
-    def light_step(
-        self, context: Context, iterate: Iterate, target: Array
-    ) -> tuple[Iterate, Progress]:
-        process, shape = context.process, context.outline
+    def step(self, context: Context, iterate: Sweep, target: Array) -> tuple[Sweep, Progress]:
+        process, shape = context.process, context.summary
         backed_up = backup(process, iterate.values)
         proof = bracket(process, shape, backed_up, backed_up - iterate.values)
         values = backed_up - (1 - stride(proof)) * (backed_up - iterate.values)
         values = centred(process, shape.closed, values, proof.level)
-        return Iterate(iterate.values, values, proof.shift), context.progress(proof)
+        return Sweep(iterate.values, values, proof.shift), context.progress(proof)
 
-    def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
+    def answer(self, context: Context, iterate: Sweep) -> dict[str, Array]:
         # Repeating the last backup is cheaper than tracking the actions in every one.
         backed_up, policy = greedy(context.process, iterate.previous)
-        return {"values": context.process.pinned(backed_up + iterate.shift), "policy": policy}
+        return {
+            "values": context.process.zero_terminal(backed_up + iterate.shift),
+            "policy": policy,
+        }
+
+    def undiscounted(self) -> Algorithm:
+        return Sweeping()
 
 
-@dataclasses.dataclass(frozen=True)
-class TextbookValueIteration(Discounted, Light):
+@pytree
+class TextbookValueIteration(Algorithm):
     """Stops when no value changes by ``theta`` or more, and answers with the plain iterate."""
 
-    light_throughout = True
+    theta: Array
 
-    @property
-    def stops_on_tolerance(self) -> bool:
-        return False
+    name = "value_iteration"
+    fits_kernel = True
+    stops_on_tolerance = False
 
     def init(self, context: Context) -> Array:
-        return _start(context, centre=False)
+        return context.start(centre=False)
 
-    def light_step(self, context: Context, iterate: Array, target: Array) -> tuple[Array, Progress]:
+    def step(self, context: Context, iterate: Array, target: Array) -> tuple[Array, Progress]:
         values = backup(context.process, iterate)
-        proof = bracket(context.process, context.outline, values, values - iterate)
+        proof = bracket(context.process, context.summary, values, values - iterate)
         delta = proof.change.magnitude
-        met = delta < context.arguments["theta"]
+        met = delta < self.theta
         return values, context.progress(proof)._replace(
             error=proof.error + abs(proof.shift),
             # The policy comes from one more backup, which rounds again.
@@ -80,3 +119,6 @@ class TextbookValueIteration(Discounted, Light):
 
     def answer(self, context: Context, iterate: Array) -> dict[str, Array]:
         return {"values": iterate, "policy": greedy(context.process, iterate)[1]}
+
+    def undiscounted(self) -> Algorithm:
+        return Measured(self)

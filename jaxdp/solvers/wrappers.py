@@ -1,4 +1,4 @@
-"""Algorithms that add to the answer of another: action values, or the first iterates."""
+"""Algorithms that build on another: following a policy, and keeping the first iterates."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,28 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.bellman.backup import action_values, backup
-from jaxdp.bellman.bounds import backup_rounding
-from jaxdp.models.arrays import Array
-from jaxdp.models.process import Process
-from jaxdp.solvers.linear import norm
-from jaxdp.solvers.loop import Algorithm, Arguments, Progress
-
-# (process, arguments, values, how many sweeps went before) -> values
-Sweep = Callable[[Process, Arguments, Array, Array], Array]
-
-
-def synchronous(process: Process, arguments: Arguments, values: Array, count: Array) -> Array:
-    return backup(process, values)
+from jaxdp.arrays import Array
+from jaxdp.axes import axes, pytree, static
+from jaxdp.bellman.backup import backup, following
+from jaxdp.loop import Algorithm, Progress, Settings
+from jaxdp.models.base import MDP
+from jaxdp.solvers import arguments
+from jaxdp.transitions.process import Process, is_stochastic
+from jaxdp.transitions.reductions import norm
 
 
-class Context(NamedTuple):
-    inner: Any
+class Wrapped(NamedTuple):
+    inner: Any  # the inner algorithm's context
     process: Process
-    arguments: Arguments
+    settings: Settings
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Wrapper(Algorithm):
     """Does what ``inner`` does."""
 
@@ -39,50 +34,91 @@ class Wrapper(Algorithm):
     def stops_on_tolerance(self) -> bool:
         return self.inner.stops_on_tolerance
 
-    def prepare(self, process: Process, arguments: Arguments) -> Context:
-        return Context(self.inner.prepare(process, arguments), process, arguments)
+    @property
+    def lacks_derivative(self) -> str | None:
+        return self.inner.lacks_derivative
 
-    def init(self, context: Context) -> Any:
+    def prepare(self, process: Process, settings: Settings) -> Wrapped:
+        return Wrapped(self.inner.prepare(process, settings), process, settings)
+
+    def init(self, context: Wrapped) -> Any:
         return self.inner.init(context.inner)
 
-    def step(self, context: Context, iterate: Any, target: Array) -> tuple[Any, Progress]:
+    def step(self, context: Wrapped, iterate: Any, target: Array) -> tuple[Any, Progress]:
         return self.inner.step(context.inner, iterate, target)
 
-    def answer(self, context: Context, iterate: Any) -> dict[str, Array]:
+    def answer(self, context: Wrapped, iterate: Any) -> dict[str, Array]:
         return self.inner.answer(context.inner, iterate)
 
+    def needs_fallback(self, iterate: Any) -> Array | None:
+        return self.inner.needs_fallback(iterate)
 
-@dataclasses.dataclass(frozen=True)
-class WithActionValues(Wrapper):
-    """Adds ``q``, one lookahead from the values, whose rounding joins the bound."""
+    def fallback(self, context: Wrapped, iterate: Any) -> tuple[Any, Array]:
+        return self.inner.fallback(context.inner, iterate)
 
-    def step(self, context: Context, iterate: Any, target: Array) -> tuple[Any, Progress]:
-        iterate, progress = super().step(context, iterate, target)
-        process = context.arguments.get("unrestricted", context.process)
-        lookahead = backup_rounding(process, progress.scale, 2 * progress.scale)
-        return iterate, progress._replace(rounding=progress.rounding + lookahead)
+    def undiscounted(self) -> Algorithm | None:
+        twin = self.inner.undiscounted()
+        return twin and dataclasses.replace(self, inner=twin)
 
-    def answer(self, context: Context, iterate: Any) -> dict[str, Array]:
-        fields = super().answer(context, iterate)
-        process = context.arguments.get("unrestricted", context.process)
-        return {**fields, "q": action_values(process, fields["values"])}
+    def fixed_point_map(self, process: Process, values: Array, policy: Array) -> Array:
+        return self.inner.fixed_point_map(process, values, policy)
+
+    def derived(self, process: Process, values: Array) -> dict[str, Array]:
+        return self.inner.derived(process, values)
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
+class Following(Wrapper):
+    """Solves the Markov chain of a policy, in which there is nothing to choose."""
+
+    policy: Array = axes(arguments.policy_axes)
+
+    name = "evaluate_policy"
+
+    @property
+    def fits_kernel(self) -> bool:
+        return self.inner.fits_kernel and not is_stochastic(self.policy)
+
+    def prepare(self, process: Process, settings: Settings) -> Wrapped:
+        return super().prepare(following(process, self.policy), settings)
+
+    def answer(self, context: Wrapped, iterate: Any) -> dict[str, Array]:
+        return {**super().answer(context, iterate), "policy": self.policy}
+
+    def fixed_point_map(self, process: Process, values: Array, policy: Array) -> Array:
+        return super().fixed_point_map(process, values, self.policy)
+
+    def derived(self, process: Process, values: Array) -> dict[str, Array]:
+        return {"policy": self.policy} if is_stochastic(self.policy) else {}
+
+
+def with_history(mdp: MDP, algorithm: Algorithm, history: Any, sweep: Any = None) -> Algorithm:
+    if history is None:
+        return algorithm
+    length = arguments.static_count("history", history, least=0)
+    arguments.check_rows_fit("the history", mdp, algorithm, length + 1, mdp.dtype.itemsize)
+    return WithHistory(algorithm, sweep, length)
+
+
+@pytree
 class WithHistory(Wrapper):
     """Adds the first ``length`` plain iterates, found apart from the solve and its shortcuts."""
 
-    length: int
-    sweep: Sweep = synchronous
+    #: ``sweep(process, values, how many went before)``, unless sweeps are synchronous.
+    sweep: Callable[[Process, Array, Array], Array] | None
+    length: int = static()
 
-    def answer(self, context: Context, iterate: Any) -> dict[str, Array]:
-        process, arguments = context.process, context.arguments
-        first = arguments.get("initial_values", jnp.zeros(process.num_states, process.dtype))
+    name = "history"
+    lacks_derivative = "a solve that keeps its history has no derivative; leave out history"
+
+    def answer(self, context: Wrapped, iterate: Any) -> dict[str, Array]:
+        process, first = context.process, context.settings.initial_values
+        first = jnp.zeros(process.num_states, process.dtype) if first is None else first
 
         def advance(values: Array, count: Array) -> tuple[Array, tuple[Array, Array]]:
-            following = self.sweep(process, arguments, values, count)
-            return following, (values, norm(following - values))
+            after = self.sweep(process, values, count) if self.sweep else backup(process, values)
+            return after, (values, norm(after - values))
 
         counts = jnp.arange(self.length + 1, dtype=np.int32)
-        _, (history, residuals) = lax.scan(advance, process.pinned(first), counts)
+        _, (history, residuals) = lax.scan(advance, process.zero_terminal(first), counts)
         return {**super().answer(context, iterate), "history": history, "residuals": residuals[:-1]}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdp.models.validation import check_fits
-from jaxdp.solvers.solution import Status
+from jaxdp.solution import Status
 from jaxdp.sweeps.result import REPORTS, SweepResult
 
 # Some members' numbers, and one output's rows for them.

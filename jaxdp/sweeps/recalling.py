@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdp.execution.fingerprint import fingerprint
 from jaxdp.models.labels import Labels
 from jaxdp.models.validation import check_fits
-from jaxdp.solvers.solution import Status
+from jaxdp.runtime.checkpoint import fingerprint, is_recognisable
+from jaxdp.solution import Status
 from jaxdp.sweeps.chunks import Piece
 from jaxdp.sweeps.collecting import Fields
 
@@ -84,7 +84,7 @@ class Solutions:
         unknown = np.ones(piece.members.shape, bool)
         for place, member in enumerate(piece.members.ravel().tolist()):
             self._keys[member] = key = digest(model, place)[: _KEY.itemsize].encode()
-            if key in self._places:
+            if key in self._places and is_recognisable(piece.mdp):
                 block, row = self._places[key]
                 self._recalled.setdefault((block, labels), []).append((member, row))
                 unknown.flat[place] = False

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdp.execution.failure import CAUSES
-from jaxdp.solvers.solution import Status
+from jaxdp.runtime.failure import CAUSES
+from jaxdp.solution import Status
 
 #: What every member has beside its outputs. No axis or output may take these names.
 REPORTS = ("converged", "status", "error_bound", "iterations")

@@ -1,25 +1,17 @@
 """A sweep's checkpoint: its results so far, and the solutions from which it resumes."""
 
-import itertools
-import os
-import shutil
-import time
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
 from jaxdp import archive
+from jaxdp.runtime.checkpoint import Checkpoint
 from jaxdp.sweeps.collecting import Collection
 from jaxdp.sweeps.recalling import Solutions, digest
 from jaxdp.sweeps.result import SweepResult, pack_named, unpack_named
 
 _KIND, _UNLABELLED_KIND = CHECKPOINT_KINDS = "sweep in progress", "sweep checkpoint"
-
-_LEAST_SECONDS = 1.0
-# The share of a run's time that may go to writing.
-_OVERHEAD = 0.02
 
 
 def results_so_far(kind: str, entries: Mapping[str, np.ndarray]) -> SweepResult:
@@ -61,13 +53,8 @@ class Journal:
         options: Mapping[str, object],
         collection: Collection,
     ) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise ValueError(f"checkpoint must be the path of a file, not {path!r}")
-        self._path, self._collection = Path(path), collection
-        if not (directory := self._path.resolve().parent).is_dir():
-            raise FileNotFoundError(f"cannot write {path}: there is no directory {directory}")
-        exists = self._path.exists()
-        saved = archive.read_any(path, CHECKPOINT_KINDS)[1] if exists else {}
+        self._file, self._collection = Checkpoint(path, CHECKPOINT_KINDS), collection
+        saved, self._file.saved = self._file.saved, {}
 
         self.solutions = None
         if tag is not None:
@@ -88,8 +75,8 @@ class Journal:
                 RuntimeWarning,
                 stacklevel=3,
             )
-        self._replaces_other_work = exists and not usable
-        self._written, self._next = self._progress(), time.monotonic() + _LEAST_SECONDS
+        self._file.keep_old = bool(saved) and not usable
+        self._written = self._progress()
 
     def _progress(self) -> tuple[int, bool]:
         """Recalling is no progress until the end, so the file keeps the fuller results."""
@@ -98,20 +85,11 @@ class Journal:
         return done, collection.count == collection.finished.size
 
     def save(self, only_if_due: bool = False) -> None:
-        started, progress = time.monotonic(), self._progress()
-        if progress == self._written or (only_if_due and started < self._next):
+        progress = self._progress()
+        if progress == self._written or (only_if_due and not self._file.due):
             return
         arrays = self._collection.saved() | (self.solutions.arrays() if self.solutions else {})
         if len(arrays["members"]) or (self.solutions and self.solutions.added):
-            if self._replaces_other_work:
-                shutil.copy2(self._path, _free_name_beside(self._path))
-                self._replaces_other_work = False
             axes = pack_named("axis", self._collection.axes)
-            archive.write(self._path, _KIND, {**arrays, **axes, "study": self._study})
-        now = time.monotonic()
-        self._written, self._next = progress, now + max(_LEAST_SECONDS, (now - started) / _OVERHEAD)
-
-
-def _free_name_beside(path: Path) -> Path:
-    names = (path.with_name(f"{path.stem}.old{n}{path.suffix}") for n in itertools.count(1))
-    return next(name for name in names if not os.path.lexists(name))
+            self._file.save({**arrays, **axes, "study": self._study})
+        self._written = progress

@@ -4,13 +4,12 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jaxdp.api.solvers import solve
 from jaxdp.archive import PathLike
-from jaxdp.execution.deadline import Deadline
-from jaxdp.execution.progress import ProgressBar
+from jaxdp.arrays import tracing
 from jaxdp.models import MDP
-from jaxdp.models.arrays import tracing
-from jaxdp.solvers.solution import Solution
+from jaxdp.runtime.progress import Deadline, ProgressBar
+from jaxdp.solution import Solution
+from jaxdp.solvers.adaptive import solve
 from jaxdp.sweeps.building import pieces
 from jaxdp.sweeps.chunks import Chunker, Piece
 from jaxdp.sweeps.collecting import Collection

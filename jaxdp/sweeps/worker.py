@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp.execution.deadline import Deadline
-from jaxdp.execution.failure import ConvergenceError
 from jaxdp.models import MDP
 from jaxdp.models.labels import Labels
-from jaxdp.solvers.solution import Solution, Status
+from jaxdp.runtime.failure import ConvergenceError
+from jaxdp.runtime.progress import Deadline
+from jaxdp.solution import Solution, Status
 from jaxdp.sweeps.chunks import Piece, joined
 from jaxdp.sweeps.collecting import Collection, Fields
 from jaxdp.sweeps.grid import Grid

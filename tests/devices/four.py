@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxdp
 from jaxdp import DenseMDP, FunctionMDP, SparseMDP
-from jaxdp.execution import schedules, slices
+from jaxdp.runtime import schedules, tuning
 from tests import reference
 from tests.test_batches import assert_within_bound
 
@@ -73,7 +73,7 @@ def addresses(shards):
     ],
 )
 def test_uneven_states_in_each_form(build, solver, monkeypatch):
-    monkeypatch.setattr(slices, "_MOST_SWEEPS", 5)
+    monkeypatch.setattr(tuning, "MOST_SWEEPS", 5)
     assert_within_bound(solver(build(), devices=DEVICES), ODD_OPTIMUM)
 
 

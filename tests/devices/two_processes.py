@@ -31,10 +31,9 @@ def work(rank):
     import pytest
 
     import jaxdp
-    from jaxdp.execution import slices
     from tests import reference
 
-    slices._MOST_SWEEPS = 10 + 7 * rank  # as if the machines differed in speed
+    tuning.MOST_SWEEPS = 10 + 7 * rank  # as if the machines differed in speed
     sharding = NamedSharding(jax.make_mesh((4,), ("x",)), PartitionSpec("x"))
 
     def own_half(array):

@@ -1,6 +1,6 @@
 """The expected total reward with γ = 1."""
 
-from jaxdp.solvers.undiscounted.choice import for_any_discount
 from jaxdp.solvers.undiscounted.iteration import Fastest, Modified, Sweeping, Undiscounted
+from jaxdp.solvers.undiscounted.measured import Measured
 
-__all__ = ["Fastest", "Modified", "Sweeping", "Undiscounted", "for_any_discount"]
+__all__ = ["Fastest", "Measured", "Modified", "Sweeping", "Undiscounted"]

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdp.arrays import Array
 from jaxdp.bellman.bounds import backup_rounding
-from jaxdp.models.arrays import Array
-from jaxdp.models.process import Block, Process
-from jaxdp.models.reductions import fused_max
-from jaxdp.solvers.linear import norm, when
+from jaxdp.chains.linear import run_if
 from jaxdp.solvers.undiscounted.quotient import Plan, Quotient
+from jaxdp.transitions.process import Block, Process
+from jaxdp.transitions.reductions import fused_max, norm
 
 
 class Rewards(NamedTuple):
@@ -27,7 +27,7 @@ class Rewards(NamedTuple):
     def of(cls, process: Process) -> "Rewards":
         def survey(block: Block) -> tuple[Array, Array]:
             sizes = jnp.where(block.rewards == -jnp.inf, 0, abs(block.rewards))
-            return fused_max(sizes), fused_max(block.rewards)
+            return block.pairs.max(sizes), block.pairs.max(block.rewards)
 
         sizes, highest = process.map_blocks(survey)
         if process.terminal is not None:
@@ -76,7 +76,7 @@ def certify(
         rounding = backup_rounding(process, magnitude, rewards.largest)
 
         def proved(backed_up: Array, margin: Array) -> Array:
-            holds = fused_max(process.pinned(backed_up - upper + margin)) <= 0
+            holds = fused_max(process.zero_terminal(backed_up - upper + margin)) <= 0
             return jnp.where(holds, excess, jnp.inf)
 
         below = jnp.minimum(search.below, proved(backup.previous, needed + rounding))
@@ -89,12 +89,12 @@ def certify(
             chain = quotient.chain(backup.plan)
             # A loop that costs less than the bonus leaves no u to find.
             ends = ~chain.stranded().any()
-            gains = jnp.where(ends, process.pinned(backup.planned - upper + bonus), 0)
+            gains = jnp.where(ends, process.zero_terminal(backup.planned - upper + bonus), 0)
             total, left = chain.total(gains, bonus / 16)
             return quotient.level(upper + total), ends & ((left <= bonus / 4) | first)
 
         more = ~done & hopeful & (search.steps < jnp.where(residual.settled, 50, 8))
-        upper, going = when(more, evaluate, (upper, jnp.bool_(False)))
+        upper, going = run_if(more, evaluate, (upper, jnp.bool_(False)))
         return Search(upper, below, jnp.minimum(above, search.above), going, search.steps + 1)
 
     # If every step costs, the values themselves limit the number of steps.
@@ -130,7 +130,9 @@ def _capped_sweeps(
             cap = cap if block.leaks is None else jnp.where(block.leaks, jnp.maximum(cap, 0), cap)
             cap = jnp.where(inside, -jnp.inf, jnp.where(block.rewards > 0, jnp.inf, cap))
             q = block.rewards + block.expect(upper)
-            return tuple(fused_max(jnp.minimum(q + extra, cap)) for extra in (rounding, bonus))
+            return tuple(
+                block.pairs.max(jnp.minimum(q + extra, cap)) for extra in (rounding, bonus)
+            )
 
         needed, raised = process.map_blocks(ceilings, structure.inside)
         holds, excess = (needed <= upper).all(), norm(upper - values)

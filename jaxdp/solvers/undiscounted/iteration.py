@@ -4,27 +4,27 @@ Sweeps may need as many passes as an episode has steps, and never show that a va
 Policy iteration has neither fault, so it takes over once the sweeps have had a fair chance.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdp.arrays import Array
+from jaxdp.axes import axes, pytree
 from jaxdp.bellman.bounds import backup_rounding
-from jaxdp.models.arrays import Array
-from jaxdp.models.process import Process
-from jaxdp.models.reductions import fused_max
-from jaxdp.solvers.linear import norm, when
-from jaxdp.solvers.loop import Algorithm, Arguments, Progress, default_tolerance
-from jaxdp.solvers.solution import Status
+from jaxdp.chains.linear import run_if
+from jaxdp.loop import Algorithm, Progress, Settings, default_tolerance
+from jaxdp.solution import Status
 from jaxdp.solvers.undiscounted.certificate import Residual, Rewards, certify
 from jaxdp.solvers.undiscounted.quotient import Backup, Plan, Quotient, Structure, analyse
+from jaxdp.transitions.process import Process
+from jaxdp.transitions.reductions import fused_max, norm
 
 
 class Context(NamedTuple):
     process: Process
     rewards: Rewards
-    arguments: Arguments
+    settings: Settings
 
 
 class Iterate(NamedTuple):
@@ -41,9 +41,13 @@ class Iterate(NamedTuple):
     sweeps: Array
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Undiscounted(Algorithm):
     """Policy iteration on the quotient. Subclasses give it a `sweep` to try first."""
+
+    initial_policy: Array | None = axes("S", default=None)
+
+    name = "policy_iteration"
 
     def allowance(self, context: Context, depth: Array) -> Array | None:
         """How many sweeps come first, if the farthest state is ``depth`` moves from the end."""
@@ -53,18 +57,18 @@ class Undiscounted(Algorithm):
         """Better values, by any rule at all, and how many sweeps that took."""
         return iterate.backup.best, 1
 
-    def prepare(self, process: Process, arguments: Arguments) -> Context:
-        return Context(process, Rewards.of(process), arguments)
+    def prepare(self, process: Process, settings: Settings) -> Context:
+        return Context(process, Rewards.of(process), settings)
 
     def init(self, context: Context) -> Iterate:
-        process, arguments = context.process, context.arguments
+        process, start = context.process, context.settings.start
         structure, proper = analyse(process)
         quotient, zero = Quotient(process, structure), jnp.zeros((), process.dtype)
-        values = arguments.get("initial_values", jnp.zeros(process.num_states))
+        values = jnp.zeros(process.num_states) if start is None else start
         values = quotient.level(values.astype(process.dtype))
         plan, slack = proper, None
-        if "initial_policy" in arguments:
-            plan, slack = quotient.adopt(arguments["initial_policy"], proper), zero + np.inf
+        if self.initial_policy is not None:
+            plan, slack = quotient.adopt(self.initial_policy, proper), zero + np.inf
         backup, residual = _examine(context, quotient, values, plan, slack)
         return Iterate(
             structure,
@@ -96,7 +100,7 @@ class Undiscounted(Algorithm):
             sweeping, iterate = jnp.bool_(False), evaluate(iterate)
         else:
             sweeping = iterate.sweeps < allowance
-            iterate = when(~sweeping, evaluate, when(sweeping, sweep_once, iterate))
+            iterate = run_if(~sweeping, evaluate, run_if(sweeping, sweep_once, iterate))
         # A start that is right to rounding can only get worse.
         values = jnp.where(before.residual.settled, before.values, quotient.level(iterate.values))
         backup, residual = _examine(context, quotient, values, iterate.backup.plan)
@@ -150,20 +154,20 @@ def _conclude(
     context: Context, quotient: Quotient, iterate: Iterate, target: Array
 ) -> tuple[Iterate, Progress]:
     """Seek a bound if it promises to be small enough, or if no better chance will come."""
-    process, rewards, arguments = context
+    process, rewards, settings = context
     values, residual, trapped = iterate.values, iterate.residual, iterate.structure.trapped
     scale = norm(values)
     # The loop's target follows the proved scale, which is 0 until there is a bound.
     default = jnp.maximum(target, default_tolerance(scale, 0 * scale, process.dtype))
-    aim = 0.9 * jnp.where(jnp.isnan(arguments["tol"]), default, arguments["tol"])
+    aim = 0.9 * jnp.where(jnp.isnan(settings.tol), default, settings.tol)
     duration = jnp.fmax(iterate.duration, scale / rewards.largest)
     due = residual.settled | (residual.bonus * duration <= aim)
-    due |= iterate.steps >= arguments["max_iterations"]
+    due |= iterate.steps >= settings.max_iterations
 
     def seek(_: tuple) -> tuple[Array, Array]:
         return certify(quotient, rewards, values, iterate.backup.plan, residual, aim)
 
-    bound, steps = when(due, seek, (jnp.full_like(scale, np.inf), jnp.int32(0)))
+    bound, steps = run_if(due, seek, (jnp.full_like(scale, np.inf), jnp.int32(0)))
     proved = jnp.isfinite(bound)
     longer = jnp.where(proved, jnp.fmax(bound / residual.bonus, 2 * duration), 4096 * duration)
 
@@ -190,30 +194,38 @@ def _conclude(
     )
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Sweeping(Undiscounted):
     """Value iteration."""
+
+    name = "value_iteration"
 
     def allowance(self, context: Context, depth: Array) -> Array | None:
         # Without gains no value runs away upwards, so patience delays no error.
         return 1000 + depth * jnp.where(fused_max(context.rewards.highest) > 0, 8, 32)
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Modified(Sweeping):
     """Modified policy iteration, with the caller's number of sweeps if there is one."""
 
+    sweeps: Array | None = None
+
+    name = "modified_policy_iteration"
+
     def sweep(self, context: Context, iterate: Iterate) -> tuple[Array, Array | int]:
-        count = context.arguments.get("sweeps", jnp.int32(32))
+        count = jnp.int32(32) if self.sweeps is None else self.sweeps
         chain = Quotient(context.process, iterate.structure).chain(iterate.backup.plan)
         return iterate.values + chain.sweep(
             iterate.backup.planned - iterate.values, count
         ), 1.0 + count
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Fastest(Modified):
     """Policy iteration from the start where a factorisation costs little."""
+
+    name = "solve"
 
     def allowance(self, context: Context, depth: Array) -> Array | None:
         return None if context.process.num_states <= 512 else super().allowance(context, depth)

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.bellman.graph import NEVER, approach, distances, free_components
-from jaxdp.models.arrays import Array
-from jaxdp.models.process import Block, Process
-from jaxdp.models.reductions import choose, fused_argmax, fused_max, gather
-from jaxdp.solvers.linear import norm, solve_directly, solve_linear, sweep_in_pairs, when
+from jaxdp.arrays import Array
+from jaxdp.chains.graph import NEVER, approach, distances, free_components
+from jaxdp.chains.linear import run_if, solve_linear, sweep_in_pairs
+from jaxdp.transitions.process import Block, Process
+from jaxdp.transitions.reductions import gather, norm
 
 STOP = -1
 
@@ -34,7 +34,7 @@ class Structure(NamedTuple):
     """What is found once about a process."""
 
     label: Array  # [S]: as in `Components`
-    inside: Array  # [S, A]
+    inside: Array  # for each pair
     merges: Array  # some component has several states
     stops: Array  # [S]
     # [S]: no policy ever ends or stops. These may stop too, so that the rest can be examined.
@@ -55,11 +55,11 @@ def analyse(process: Process) -> tuple[Structure, Plan]:
     skip = _ended(process) | (process.constants.complement != 0)
 
     def free(block: Block, skip: Array) -> Array:
-        unpaid = (block.rewards == 0) & ~skip[:, None]
+        unpaid = (block.rewards == 0) & ~block.pairs.spread(skip)
         return unpaid if block.leaks is None else unpaid & ~block.leaks
 
     label, inside = free_components(process, process.map_blocks(free, skip))
-    stops, allowed, states = inside.any(1), _allowed(process), process.states()
+    stops, allowed, states = process.pairs.any(inside), _allowed(process), process.states()
     distance = distances(process, allowed, skip | stops)
     trapped = distance == NEVER
     stops |= trapped
@@ -81,14 +81,16 @@ class Quotient(NamedTuple):
 
     def level(self, values: Array) -> Array:
         """``values``, made equal within each component and 0 at terminal states."""
-        return self.process.pinned(gather(values, self.structure.label))
+        return self.process.zero_terminal(gather(values, self.structure.label))
 
     def adopt(self, policy: Array, otherwise: Plan) -> Plan:
         """The actions ``policy[S]``, wherever they mean the same in the quotient."""
         policy = policy.clip(0, self.process.num_actions - 1)  # unchecked if it was traced
         label, states = self.structure.label, self.process.states()
         alone = gather(jnp.zeros_like(label).at[label].add(1), label) == 1
-        leaves = choose(_allowed(self.process) & ~self.structure.inside, policy)[:, 0]
+        leaves = self.process.pairs.choose(
+            _allowed(self.process) & ~self.structure.inside, policy, False
+        )
         return Plan(states, policy).where(alone & leaves, otherwise)
 
     def backup(self, values: Array, incumbent: Plan, slack: Array) -> Backup:
@@ -97,9 +99,11 @@ class Quotient(NamedTuple):
 
         def choices(block: Block, inside: Array, stops: Array, held: Array) -> tuple:
             q = jnp.where(inside, -jnp.inf, block.lookahead(values, process.constants.discount))
-            best, action = fused_argmax(q)
+            best, action = block.pairs.argmax(q)
             stop = stops & (best < 0)
-            previous = fused_max(jnp.where(held[:, None] == np.arange(q.shape[1]), q, -jnp.inf))
+            previous = block.pairs.max(
+                jnp.where(block.pairs.spread(held) == block.pairs.actions, q, -jnp.inf)
+            )
             previous = jnp.where(held == STOP, 0, previous)
             return jnp.where(stop, 0, best), jnp.where(stop, STOP, action), previous
 
@@ -114,7 +118,7 @@ class Quotient(NamedTuple):
             choices, structure.inside, structure.stops, incumbent.action
         )
         own = best, Plan(process.states(), action), previous
-        best, plan, previous = when(structure.merges, pool, own)
+        best, plan, previous = run_if(structure.merges, pool, own)
         keep = previous >= best - slack
         return Backup(best, incumbent.where(keep, plan), jnp.where(keep, previous, best), previous)
 
@@ -127,7 +131,9 @@ class Quotient(NamedTuple):
         process, inside = self.process, self.structure.inside
         stays = plan.action == STOP
         leaves = ~stays & (plan.exit == process.states())
-        actions = jnp.where(inside.any(1, keepdims=True), inside, _allowed(process))
+        actions = jnp.where(
+            process.pairs.spread(process.pairs.any(inside)), inside, _allowed(process)
+        )
         walk = approach(process, actions, distances(process, actions, stays | leaves))
         return jnp.where(leaves, plan.action, walk)
 
@@ -172,12 +178,14 @@ class Chain(NamedTuple):
         # A trace of discount keeps the sign right even if the end takes 1e30 steps. Callers
         # solve for corrections, so the next call mends the bias.
         damping = 1 - 4 * jnp.finfo(process.dtype).eps
-        if process.fits_densely:
-            matrix = jnp.where(self.ended[:, None], 0, gather(process.matrix(), self.exit))
-            total, residual = solve_directly(damping * matrix, rewards), 0 * goal
-        else:
-            products = 10_000 + 64 * jnp.minimum(self.depth, 1 << 24)
-            total, residual, _ = solve_linear(
-                lambda x: damping * self.apply(x), rewards, goal, products
-            )
+
+        def matrix() -> Array:
+            return damping * jnp.where(self.ended[:, None], 0, gather(process.matrix(), self.exit))
+
+        products = 10_000 + 64 * jnp.minimum(self.depth, 1 << 24)
+        dense = matrix if process.fits_densely else None
+        total, residual, _ = solve_linear(
+            lambda x: damping * self.apply(x), dense, rewards, goal, products
+        )
+        residual = residual if dense is None else 0 * goal
         return jnp.where(jnp.isfinite(total).all(), total, rewards), residual

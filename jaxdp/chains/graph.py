@@ -1,0 +1,179 @@
+"""What follows from which moves are possible, whatever their probabilities."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdp.arrays import Array
+from jaxdp.transitions.process import Block, Process
+from jaxdp.transitions.reductions import fused_max, gather
+
+T = TypeVar("T", bound=Array)
+
+NEVER = np.iinfo(np.int32).max
+_SMALLEST_NORMAL = np.int32(1 << 23)
+
+
+def _as_key(numbers: Array) -> Array:
+    """Floats in the order of these integers, which a cast would merge beyond 2²⁴."""
+    return lax.bitcast_convert_type(numbers + _SMALLEST_NORMAL, np.float32)
+
+
+def _from_key(keys: Array) -> Array:
+    return lax.bitcast_convert_type(keys, np.int32) - _SMALLEST_NORMAL
+
+
+def _any(flags: Array) -> Array:
+    return fused_max(flags.astype(np.float32)) > 0
+
+
+def _may_enter(block: Block, states: Array) -> Array:
+    """``[S] -> [n, A]``: whether an action can lead to these states, or end the episode."""
+    enters = block.highest(states.astype(np.float32)) > 0
+    return enters if block.leaks is None else enters | block.leaks
+
+
+def fixed_point(function: Callable[[T], T], start: T) -> T:
+    """Of a function that spreads along paths, which takes at most S rounds."""
+
+    def step(carry: tuple[T, Array]) -> tuple[T, Array]:
+        new = function(carry[0])
+        return new, _any(new != carry[0])
+
+    return lax.while_loop(lambda carry: carry[1], step, (start, jnp.bool_(True)))[0]
+
+
+def predecessors(process: Process, actions: Array | None, states: Array) -> Array:
+    """``[S]``: who can enter these states, or end the episode, by one of ``actions``."""
+
+    def find(block: Block, actions: Array | None) -> Array:
+        enters = _may_enter(block, states)
+        return block.pairs.any(enters if actions is None else enters & actions)
+
+    return process.map_blocks(find, actions)
+
+
+def successors(process: Process, actions: Array | None, states: Array) -> Array:
+    """``[S]``: what can follow these states, by one of ``actions``."""
+
+    def expect(values: Array) -> Array:
+        return process.map_blocks(lambda block: block.expect(values))
+
+    sources = process.pairs.spread(states)
+    sources = (
+        jnp.broadcast_to(sources, process.pairs.shape) if actions is None else sources & actions
+    )
+    push = jax.vjp(expect, jnp.zeros(process.num_states, process.dtype))[1]
+    return push(sources.astype(process.dtype))[0] > 0
+
+
+def reachable(process: Process, actions: Array | None, sources: Array) -> Array:
+    """``[S]``: the ``sources`` and all that can follow them."""
+    return fixed_point(lambda found: found | successors(process, actions, found), sources)
+
+
+def highest_next(process: Process, actions: Array | None, marks: Array, at_end: float) -> Array:
+    """``[S]``: the largest mark of each state and its possible successors, or of an ending."""
+
+    def highest(block: Block, actions: Array | None, own: Array) -> Array:
+        following = block.highest(marks)
+        if block.leaks is not None:
+            following = jnp.where(block.leaks, jnp.maximum(following, at_end), following)
+        usable = block.rewards != -np.inf if actions is None else actions
+        return jnp.maximum(own, block.pairs.max(jnp.where(usable, following, -np.inf)))
+
+    return process.map_blocks(highest, actions, marks)
+
+
+def highest_reachable(process: Process, actions: Array | None) -> Array:
+    """``[S]``: the highest state number that each state can reach."""
+
+    def spread(label: Array) -> Array:
+        label = _from_key(highest_next(process, actions, _as_key(label), 0))
+        # What my label reaches, I reach: this doubles the distance covered.
+        return gather(label, label)
+
+    return fixed_point(spread, process.states())
+
+
+def distances(
+    process: Process, actions: Array | None, goals: Array, via: Array | None = None
+) -> Array:
+    """``[S]``: the fewest moves that can reach ``goals[S]`` or end the episode, or `NEVER`.
+
+    Only the marked ``actions`` are taken, if given. State ``s`` moves as state ``via[s]`` does.
+    """
+
+    def widen(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        known, distance, _ = carry
+        found = predecessors(process, actions, known)
+        wider = known | (found if via is None else gather(found, via))
+        return wider, distance + ~known, (wider != known).any()
+
+    start = goals, jnp.zeros(process.num_states, np.int32), ~goals.all()
+    known, distance, _ = lax.while_loop(lambda carry: carry[2], widen, start)
+    return jnp.where(known, distance, NEVER)
+
+
+def approach(process: Process, actions: Array, distance: Array) -> Array:
+    """``[S]``: of the marked ``actions`` that can shorten the `distances`, the best on average."""
+    distance = jnp.minimum(distance, process.num_states + 1)
+    keys = -_as_key(distance)
+
+    def best(block: Block, actions: Array, own: Array) -> Array:
+        closer = block.highest(keys) > block.pairs.spread(own)
+        closer = actions & (closer if block.leaks is None else closer | block.leaks)
+        eligible = jnp.where(block.pairs.spread(block.pairs.any(closer)), closer, actions)
+        expected = block.expect(distance.astype(process.dtype))
+        return block.pairs.argmax(jnp.where(eligible, -expected, -jnp.inf))[1]
+
+    return process.map_blocks(best, actions, keys)
+
+
+class Components(NamedTuple):
+    """The largest sets of states in which one can go anywhere, and stay for ever, at no reward."""
+
+    label: Array  # [S]: one state of the set; a state outside all of them has its own number
+    inside: Array  # for each pair: the actions that do so
+
+
+def free_components(process: Process, free: Array) -> Components:
+    """The maximal end components (de Alfaro, 1997) of the ``free`` pairs.
+
+    Each round finds strongly connected sets and drops the actions that can leave them.
+    """
+    states = process.states()
+
+    def within(actions: Array, colours: Array) -> Array:
+        keys = _as_key(colours)
+
+        def stays(block: Block, actions: Array, own: Array) -> Array:
+            own = block.pairs.spread(own)
+            return actions & (block.highest(keys) == own) & (block.highest(-keys) == -own)
+
+        return process.map_blocks(stays, actions, keys)
+
+    def refine(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        actions = _without_dead_ends(process, carry[0])
+        label = highest_reachable(process, actions)
+        kept = within(actions, label)
+        kept = within(kept, reachable(process, kept, label == states).astype(np.int32))
+        return kept, label, (kept != actions).any()
+
+    # Self-loops are set aside, as they would hide dead ends and so cost a round for each.
+    loops = within(free, states)
+    moves = free & ~loops
+    moves, label, _ = lax.while_loop(lambda c: c[2], refine, (moves, states, moves.any()))
+    return Components(label, moves | loops)
+
+
+def _without_dead_ends(process: Process, actions: Array) -> Array:
+    def safe(dead: Array) -> Array:
+        return process.map_blocks(lambda block, own: own & ~_may_enter(block, dead), actions)
+
+    nobody = jnp.zeros(process.num_states, bool)
+    return safe(fixed_point(lambda dead: ~process.pairs.any(safe(dead)), nobody))

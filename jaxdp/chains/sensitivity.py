@@ -1,0 +1,83 @@
+"""Solving (I - γP) x = b and its transpose for one policy, to a checked accuracy."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdp.arrays import Array
+from jaxdp.bellman.bounds import summarise, unit_roundoff
+from jaxdp.chains.graph import NEVER, distances, fixed_point, highest_next
+from jaxdp.chains.linear import solve_linear
+from jaxdp.transitions.process import Process
+from jaxdp.transitions.reductions import norm
+
+# Beyond this many sweeps and ten a state, the system counts as unsolvable.
+_MOST_SWEEPS = 100_000
+# The largest relative error that rounding may excuse.
+_LOOSEST = 1e-3
+
+
+def solve_chain(
+    chain: Process, rhs: Array, accuracy: Array, transposed: bool, maybe_undiscounted: bool
+) -> Array:
+    """x ``[S]``, 0 at terminal states, and NaN where it does not exist or was not found.
+
+    The residual is at most ``accuracy`` times ``rhs``, or down to rounding, in the norm in which
+    γP contracts: the largest entry, or for the transpose the sum.
+    """
+    live = chain.zero_terminal(jnp.ones(chain.num_states, chain.dtype)) > 0
+    endless = _may_not_end(chain, live) if maybe_undiscounted else jnp.zeros_like(live)
+    live &= ~endless
+    size = norm(jnp.where(live, rhs, 0))
+    # Scaled to 1, so that neither tolerances nor inner products notice a tiny cotangent.
+    scaled = jnp.where(live, rhs / jnp.where(size > 0, size, 1), 0)
+    x = jnp.where(size == 0, 0, size * _solve(chain, live, scaled, accuracy, transposed))
+    return jnp.where((endless & (rhs != 0)).any() if transposed else endless, np.nan, x)
+
+
+def _may_not_end(chain: Process, live: Array) -> Array:
+    """``[S]``: with γ = 1, the states whose episode can last for ever."""
+    ends = ~live | (chain.constants.complement != 0)
+    stranded = (distances(chain, None, ends) == NEVER).astype(np.float32)
+    return fixed_point(lambda marks: highest_next(chain, None, marks, 0), stranded) > 0
+
+
+def _solve(chain: Process, live: Array, rhs: Array, accuracy: Array, transposed: bool) -> Array:
+    discount, complement = chain.constants.discount, chain.constants.complement
+    measure = (lambda x: abs(x).sum()) if transposed else norm
+    goal = accuracy * measure(rhs)
+
+    propagate = chain.propagator(chain.dtype)
+
+    # Where no episode ends, the slowest mode is known: constants for P, and the total for its
+    # transpose. Subtracting the mean removes it from the iteration.
+    closed = summarise(chain).closed & (complement > 0)
+    share = jnp.where(closed, discount / live.sum(), 0)
+    horizon = 1 / jnp.where(closed, complement, 1)
+
+    def apply(x: Array) -> Array:
+        moved = jax.vjp(propagate, x)[1](x)[0] if transposed else propagate(x)
+        return jnp.where(live, moved - share * x.sum(), 0)
+
+    def slowest_mode(x: Array) -> Array:
+        return jnp.where(live, share * horizon * x.sum(), 0)
+
+    def dense() -> Array:
+        rows = jnp.where(live[:, None] & live, discount * chain.matrix(), 0)
+        return (rows.T if transposed else rows) - share * live[:, None]
+
+    matrix = dense if chain.fits_densely else None
+    budget = min(_MOST_SWEEPS + 10 * len(rhs), np.iinfo(np.int32).max // 8)
+    if transposed:
+        found = solve_linear(apply, matrix, rhs + slowest_mode(rhs), goal / 2, budget, measure)
+        return _checked(found.x, 2 * found.residual, rhs, goal, measure)
+    found = solve_linear(apply, matrix, rhs, goal, budget)
+    return _checked(found.x + slowest_mode(found.x), found.residual, rhs, goal, measure)
+
+
+def _checked(x: Array, residual: Array, rhs: Array, goal: Array, measure: Callable) -> Array:
+    rounding = unit_roundoff(x.dtype) * measure(x)
+    met = residual <= jnp.maximum(goal, 4096 * rounding)
+    return jnp.where(met & (residual + 4 * rounding <= _LOOSEST * measure(rhs)), x, np.nan)

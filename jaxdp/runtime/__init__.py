@@ -1,0 +1,1 @@
+"""How a batch meets the hardware: the host driver, schedules, devices and checkpoints."""

@@ -1,0 +1,250 @@
+"""The one host driver. It solves a concrete batch in slices of under a second.
+
+Between slices it can show progress, save, stop, leave finished members behind, and give the others
+a program that has more to offer.
+"""
+
+import collections
+import dataclasses
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdp.runtime import tuning
+from jaxdp.runtime.batch import Batch, store_rows
+from jaxdp.runtime.placement import Placement
+from jaxdp.runtime.progress import Deadline
+from jaxdp.runtime.schedules import Schedule, Together
+from jaxdp.runtime.slices import WIDENED_AFTER, Pace, Slice, Stage, fits_kernel
+from jaxdp.solution import Solution, Status
+
+_ONE_STEP = 1e-6  # sweeps
+_LEAST_SHARE = 0.05  # seconds
+_RUNNING = int(Status.RUNNING)
+_FIELDS = [field.name for field in dataclasses.fields(Solution) if field.name != "labels"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group:
+    """Members that run in one call. Their ``state`` is None until they have started."""
+
+    schedule: Schedule
+    members: np.ndarray
+    stage: Stage
+    state: Any = None
+    spent: float = 0.0  # sweeps
+
+
+class Driver:
+    """The groups that still have work to do, and every member's latest result.
+
+    A ``resumable`` run keeps every member's state, so that it can be stopped at any time.
+    """
+
+    def __init__(self, batch: Batch, placement: Placement, resumable: bool) -> None:
+        self._batch, self._placement, self._resumable = batch, placement, resumable
+        self._mdp, self._problem = batch.operands
+        self._may_widen = self._mdp.dtype == np.float32 and self._problem.algorithm.may_widen
+        self._small = fits_kernel(self._mdp, self._problem)
+        self._queues: dict[Schedule, collections.deque[Group]] = {}
+        self._paces: dict[Schedule, Pace] = {}
+        for schedule in placement.schedules:
+            width = schedule.width if isinstance(schedule, Together) else 1
+            # Computing an entry takes longer than reading it.
+            entries = width * schedule.entries * (1 if self._mdp.transition_storage else 2)
+            guess = width * tuning.sweeps_per_second(entries, schedule.device.platform)
+            self._paces[schedule] = Pace(guess, self._mdp.num_states)
+            self._queues[schedule] = collections.deque()
+        self.unfinished: set[Group] = set()
+        # A batch's is a table on the host, and a single model's stays on its device.
+        self._solution: Any = None
+        self._lock = threading.Lock()
+        # Whatever the time limit, a call takes one step: it needs a result, and a resumed run
+        # must get on.
+        self._advanced = self._stopped = False
+
+    def start(self) -> None:
+        """Queue every member, with the algorithm that its discount needs."""
+        for schedule in self._queues:
+            mdp, members = schedule.batch.mdp, np.arange(schedule.batch.size)
+            is_one = np.zeros(len(members), bool)
+            if mdp.maybe_undiscounted and self._problem.algorithm.undiscounted() is not None:
+                is_one = np.broadcast_to(np.asarray(mdp._complement) == 0, schedule.batch.shape)
+                self._add_all(schedule, members[is_one.ravel()], Stage(undiscounted=True))
+            self._add_all(schedule, members[~is_one.ravel()], Stage())
+
+    def run(self, deadline: Deadline, attend: Callable[[], None]) -> Solution:
+        """``attend`` is called between slices, on the caller's thread."""
+        lanes = [s for s, queue in self._queues.items() for _ in range(min(s.workers, len(queue)))]
+        try:
+            if len(lanes) == 1:
+                self._work(lanes[0], deadline, attend)
+            elif lanes:
+                pool = futures.ThreadPoolExecutor(len(lanes), thread_name_prefix="jaxdp")
+                running = {pool.submit(self._work, s, deadline, lambda: None) for s in lanes}
+                pool.shutdown(wait=False)
+                while running:
+                    done, running = futures.wait(running, 0.1, futures.FIRST_EXCEPTION)
+                    for worker in done:
+                        worker.result()
+                    attend()
+        finally:
+            self._stopped = True
+        return self._result()
+
+    def _work(self, schedule: Schedule, deadline: Deadline, attend: Callable[[], None]) -> None:
+        queue, pace = self._queues[schedule], self._paces[schedule]
+        while not self._stopped:
+            with self._lock:
+                if not queue:
+                    return
+                group = queue.popleft()
+            count = len(group.members)
+            # Slow groups must not use up the time of those that wait.
+            left = deadline.remaining
+            share = max(left / (1 + len(queue) // schedule.workers), min(left, _LEAST_SHARE))
+            sweeps = pace.sweeps(schedule.cost(count), share)
+            sweeps = schedule.agreed(min(sweeps, schedule.longest_slice(count, group.spent)))
+            if not sweeps and self._advanced:
+                return
+            sweeps, started = max(sweeps, _ONE_STEP), time.perf_counter()
+            state, solution, done = schedule.run(
+                self._slice(group),
+                group.members,
+                (group.state,),
+                (np.float32(sweeps),),
+                group.stage.widened,
+            )
+            status = np.asarray(solution.status).reshape(-1)[:count]
+            running = np.flatnonzero(status == _RUNNING)
+            if len(running):
+                done = np.asarray(done).reshape(-1)[:count]
+                work = (
+                    done.max() * schedule.cost(count)
+                    if isinstance(schedule, Together)
+                    else done.sum()
+                )
+                seconds = time.perf_counter() - started
+                pace.observe(float(work), schedule.cost(count) * sweeps, seconds)
+            with self._lock:
+                self._record(group, solution, status)
+                later = dataclasses.replace(group, state=state, spent=group.spent + sweeps)
+                # Under a time limit, all groups get their turn.
+                self._requeue(later, status, running, first=math.isinf(left))
+                self.unfinished.remove(group)
+                self._advanced = True
+            attend()
+
+    def _slice(self, group: Group) -> Slice:
+        schedule, first = group.schedule, not group.spent and group.state is None
+        small = self._small and group.stage == Stage() and schedule.fuses
+        load = schedule.cost(len(group.members)) * schedule.entries
+        return Slice(
+            group.stage,
+            fallbacks=not first or group.stage != Stage(),
+            keeps_state=self._resumable or not (first and small),
+            small=small,
+            launch_bound=schedule.accelerated and load <= tuning.LAUNCH_ENTRIES,
+        )
+
+    def _requeue(self, group: Group, status: np.ndarray, running: np.ndarray, first: bool) -> None:
+        """Leave the finished members behind, and start the stalled ones again in float64."""
+        schedule, members = group.schedule, group.members
+        if self._may_widen and not group.stage.widened:
+            stuck = members[np.isin(status, WIDENED_AFTER)]
+            self._add_all(schedule, stuck, group.stage._replace(widened=True))
+        if len(running) == len(members):
+            self._add(group, first)
+        elif len(running):
+            state = schedule.padded(schedule.rows(group.state, running), len(running))
+            self._add(dataclasses.replace(group, members=members[running], state=state), first)
+
+    def _add(self, group: Group, first: bool = False) -> None:
+        self.unfinished.add(group)
+        queue = self._queues[group.schedule]
+        (queue.appendleft if first else queue.append)(group)
+
+    def _add_all(self, schedule: Schedule, members: np.ndarray, stage: Stage) -> None:
+        for chunk in schedule.chunks(members):
+            self._add(Group(schedule, chunk, stage))
+
+    def _record(self, group: Group, solution: Solution, status: np.ndarray) -> None:
+        numbers = group.schedule.numbers[group.members]
+        which: Any = slice(len(status))
+        if group.stage.widened:  # the float32 result stands until there is a better one
+            bounds = group.schedule.rows(solution.error_bound, which)
+            before = np.asarray(self._solution.error_bound).reshape(-1)[numbers]
+            which = np.flatnonzero((status != _RUNNING) | (bounds <= before))
+        if self._batch.shape:
+            rows = group.schedule.rows(solution, which)
+            self._solution = store_rows(self._solution, self._batch.size, numbers[which], rows)
+        elif len(numbers[which]):
+            self._solution = solution
+
+    def _result(self) -> Solution:
+        solution = self._solution
+        if self.unfinished:
+            solution = jax.tree.map(np.array, solution)
+            status, bound = solution.status.reshape(-1), solution.error_bound.reshape(-1)
+            for group in self.unfinished:
+                numbers = group.schedule.numbers[group.members]
+                if group.state is None and not group.stage.widened:
+                    status[numbers], bound[numbers] = _RUNNING, np.inf
+                late = np.isin(status[numbers], (_RUNNING, *WIDENED_AFTER * group.stage.widened))
+                status[numbers[late]] = Status.TIME_LIMIT
+        if self._batch.shape:
+            solution = self._placement.gathered(solution)
+        return self._placement.over_states(solution)
+
+    def progress(self) -> tuple[int, float | None]:
+        """The iterations or members that are done, and the largest bound of what is not."""
+        with self._lock:
+            solution, groups = self._solution, list(self.unfinished)
+        if solution is None:
+            return 0, None
+        if not self._batch.shape:
+            return int(solution.iterations), float(solution.error_bound)
+        bounds = solution.error_bound[solution.status == _RUNNING]
+        done = sum(len(s.numbers) for s in self._queues) - sum(len(g.members) for g in groups)
+        return done, bounds.max() if len(bounds) else None
+
+    def saved(self) -> dict[str, np.ndarray]:
+        """The results so far, then the members and states of the unfinished groups by stage."""
+        with self._lock:
+            groups, solution = list(self.unfinished), jax.tree.map(np.array, self._solution)
+        if solution is None:
+            return {}
+        arrays = {name: x for name in _FIELDS if (x := getattr(solution, name)) is not None}
+        parts = collections.defaultdict(list)
+        for group in groups:
+            name, count = _name(group.stage, group.state is not None), len(group.members)
+            parts[name].append(group.schedule.numbers[group.members])
+            for i, rows in enumerate(group.schedule.rows(group.state or [], slice(count))):
+                parts[f"{name}_{i}"].append(rows)
+        return {**arrays, **{name: np.concatenate(x) for name, x in parts.items()}}
+
+    def restore(self, saved: dict[str, np.ndarray]) -> None:
+        """Members go by their numbers, so they can resume on other cores or devices."""
+        self._solution = Solution(**{name: saved[name] for name in _FIELDS if name in saved})
+        for schedule, *flags, started in itertools.product(self._queues, *[(False, True)] * 3):
+            name = _name(stage := Stage(*flags), started)
+            _, members, rows = np.intersect1d(
+                schedule.numbers, saved.get(name, ()), return_indices=True
+            )
+            names = (f"{name}_{i}" for i in itertools.count())
+            leaves = [saved[each] for each in itertools.takewhile(saved.__contains__, names)]
+            for chunk, at in zip(schedule.chunks(members), schedule.chunks(rows), strict=True):
+                state = schedule.padded([leaf[at] for leaf in leaves], len(chunk))
+                self._add(Group(schedule, chunk, stage, state if started else None))
+
+
+def _name(stage: Stage, started: bool) -> str:
+    suffix = "_undiscounted" * stage.undiscounted + "_widened" * stage.widened
+    return ("paused" if started else "waiting") + suffix

@@ -1,0 +1,119 @@
+"""What a solver returns."""
+
+import dataclasses
+import enum
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import register_dataclass
+
+from jaxdp.arrays import Array, is_traced
+from jaxdp.models.labels import Labels, label_index
+
+
+class Status(enum.IntEnum):
+    """Why a member's solve ended. ``Solution.status`` holds these as integers."""
+
+    CONVERGED = 0
+    MAX_ITERATIONS = 1
+    STALLED = 2  # rounding prevents the tolerance
+    INVALID = 3  # NaN, overflow, or a model that could not be checked because it was traced
+    UNBOUNDED = 4
+    MULTICHAIN = 5
+    TIME_LIMIT = 6
+    RUNNING = 7
+
+
+@register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Solution:
+    """Values and a policy, with their proof. Leading axes ``...`` are the batch's.
+
+    Attributes:
+        values: ``[..., S]``, within ``error_bound`` of the exact ones.
+        policy: ``[..., S]`` actions, or ``[..., S, A]`` probabilities.
+        error_bound: ``[...]``, rounding included; ``inf`` where nothing is proved. The policy
+            loses at most twice this.
+        iterations: ``[...]``.
+        converged: ``[...]``, whether the tolerance was met.
+        status: ``[...]``, a `Status`.
+        q: ``[..., S, A]`` action values, from the solvers that give them.
+        gain: ``[...]``, the long-run average reward, from `relative_value_iteration`.
+        history: ``[..., k + 1, S]``, the first iterates, if asked for.
+        residuals: ``[..., k]``, the largest change between them.
+        labels: the names of states and actions, if the model has any.
+    """
+
+    values: Array
+    policy: Array
+    error_bound: Array
+    iterations: Array
+    converged: Array
+    status: Array
+    q: Array | None = None
+    gain: Array | None = None
+    history: Array | None = None
+    residuals: Array | None = None
+    labels: Labels | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def replace(self, **changes: Any) -> "Solution":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def has_stages(self) -> bool:
+        """Whether it holds values and a policy for each stage of a finite horizon."""
+        return np.ndim(self.values) > np.ndim(self.status) + 1
+
+    def __getitem__(self, index: Any) -> "Solution":
+        """The members at ``index``, which addresses the batch axes as it would an array's."""
+        if not (shape := np.shape(self.status)):
+            raise IndexError("this solution has no batch axes")
+        members = np.unravel_index(np.arange(math.prod(shape)).reshape(shape)[index], shape)
+        return jax.tree.map(lambda field: field[members], self)
+
+    def to_pandas(self) -> Any:
+        """A table of each state's ``value`` and ``action``, indexed by member and by state.
+
+        States and actions go by the model's labels, if it has any. A stochastic policy has one
+        column of probabilities for each action.
+        """
+        import pandas as pd
+
+        values, policy = np.asarray(self.values), np.asarray(self.policy)
+        batch = np.shape(self.converged)
+        levels = {f"member_{axis}": pd.RangeIndex(size) for axis, size in enumerate(batch)}
+        if self.has_stages:  # nothing is chosen at the last stage of a horizon
+            values = values[..., :-1, :]
+            levels["stage"] = pd.RangeIndex(values.shape[-2])
+        states = self.labels.states if self.labels else range(values.shape[-1])
+        index = label_index(states, "state")
+        if levels:
+            grid = pd.MultiIndex.from_product([*levels.values(), range(len(index))])
+            inner = index[grid.get_level_values(-1)].to_frame(index=False)
+            outer = grid.to_frame(index=False, name=[*levels, ""])[list(levels)]
+            index = pd.MultiIndex.from_frame(pd.concat([outer, inner], axis=1))
+        table = pd.DataFrame({"value": values.reshape(-1)}, index)
+        if policy.ndim > values.ndim:
+            actions = self.labels.actions if self.labels else range(policy.shape[-1])
+            for number, action in enumerate(actions):
+                table[f"P({action})"] = policy[..., number].reshape(-1)
+        elif self.labels:
+            table["action"] = pd.Index(self.labels.actions, tupleize_cols=False)[policy.reshape(-1)]
+        else:
+            table["action"] = policy.reshape(-1)
+        return table
+
+    def __repr__(self) -> str:
+        shape = getattr(self.values, "shape", None)
+        elsewhere = not getattr(self.converged, "is_fully_addressable", True)
+        if shape is None or is_traced(self) or elsewhere:
+            return f"Solution(values={shape})"
+        converged = np.asarray(self.converged)
+        count = f"{converged.sum()} of {converged.size}" if converged.ndim else converged
+        bound, iterations = (np.asarray(x).max() for x in (self.error_bound, self.iterations))
+        return (
+            f"Solution(values={shape}, converged={count}, "
+            f"error_bound={bound:.2g}, iterations={iterations})"
+        )

@@ -1,0 +1,66 @@
+"""The path that every solver's call takes."""
+
+import functools
+
+import jax
+import numpy as np
+
+from jaxdp.arrays import default_device, is_traced, precision_of
+from jaxdp.loop import Algorithm, Problem
+from jaxdp.models.base import MDP
+from jaxdp.runtime.batch import Batch
+from jaxdp.runtime.checkpoint import fingerprint
+from jaxdp.runtime.failure import mask_failures, raise_on_failure
+from jaxdp.runtime.members import absorbing_vmap, as_returned, is_concrete
+from jaxdp.runtime.options import Options
+from jaxdp.runtime.placement import read_devices
+from jaxdp.runtime.schedules import like_accelerator
+from jaxdp.runtime.solving import solve_from_host, solve_traced
+from jaxdp.solution import Solution
+from jaxdp.solvers import arguments
+from jaxdp.solvers.derivatives import with_derivative
+
+# The fields that are costs if the model's rewards are.
+_SIGNED = "values", "q", "gain", "history"
+
+
+def run(mdp: MDP, algorithm: Algorithm, options: Options) -> Solution:
+    """Solve every member of ``mdp``. Algorithms always maximise."""
+    settings = arguments.settings(mdp, options)
+    if is_traced(settings):  # they only steer the way to the answer
+        settings = jax.lax.stop_gradient(settings)
+    if (
+        mdp.maybe_undiscounted
+        and not is_traced(mdp._complement)
+        and not np.asarray(mdp._complement).any()
+    ):
+        algorithm = algorithm.undiscounted() or algorithm
+    solve = functools.partial(_solve, options)
+    solution = with_derivative(solve, mdp, Problem(algorithm, settings))
+    signed = {name: mdp.signed(getattr(solution, name)) for name in _SIGNED if mdp.minimize}
+    solution = solution.replace(**signed, labels=mdp.labels) if signed or mdp.labels else solution
+    if options.get("throw", True) and not is_traced(solution.status):
+        raise_on_failure(solution)
+    return solution
+
+
+def _solve(options: Options, mdp: MDP, problem: Problem) -> Solution:
+    device = (read_devices(options.get("devices")) or [default_device()])[0]
+    on_cpu = not like_accelerator(device.platform)
+
+    def solve(batch: Batch) -> Solution:
+        mdp, problem = batch.operands
+        fastest = mdp.fastest_form() if on_cpu else mdp
+        batch = batch if fastest is mdp else Batch.of(fastest, problem)
+        if not is_concrete(batch):
+            return solve_traced(batch, options)
+        return solve_from_host(batch, options, functools.partial(fingerprint, mdp, problem))
+
+    with precision_of(mdp.dtype):
+        batch = Batch.of(mdp, problem)
+        if on_cpu and not is_concrete(batch):  # while a constant table can still be looked at
+            batch = Batch.of(mdp.fastest_form(), problem)
+        solution = absorbing_vmap(solve, batch)
+        if options.get("throw", True) and is_traced(solution.status):
+            solution = mask_failures(solution)
+    return as_returned(solution)
