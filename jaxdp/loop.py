@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -27,6 +28,8 @@ class Settings:
     initial_values: Array | None = axes("S", default=None)
     #: Where a checkpoint left off, if only its values can be used.
     resumed_values: Array | None = axes("S", default=None)
+    #: The error to accept relative to each state's own value, for the algorithms that prove one.
+    rtol: Array | None = None
 
     @property
     def start(self) -> Array | None:
@@ -91,6 +94,8 @@ class Algorithm(abc.ABC):
     stops_on_tolerance: Any = True
     #: Whether all but `fallback` is free of scatters, sorts and library calls.
     fits_kernel: Any = False
+    #: Whether unreachable terminal states and forbidden actions leave its answer as it is.
+    may_pad: Any = True
     #: Why the answer cannot be differentiated, and the remedy.
     lacks_derivative: Any = None
 
@@ -109,6 +114,12 @@ class Algorithm(abc.ABC):
     @abc.abstractmethod
     def answer(self, context: Any, iterate: Any) -> dict[str, Array]:
         """``values``, ``policy`` and any optional fields of the `Solution`."""
+
+    def solve_concrete(
+        self, mdp: Any, settings: Settings, drive: Callable[[Any, "Problem"], Solution]
+    ) -> Solution:
+        """A concrete batch's solution. The host may study or reduce the model before ``drive``."""
+        return drive(mdp, Problem(self, settings))
 
     def needs_fallback(self, iterate: Any) -> Array | None:
         """Whether `fallback` must come before the next step; None if there is no such thing."""

@@ -43,6 +43,8 @@ class Solution:
         gain: ``[...]``, the long-run average reward, from `relative_value_iteration`.
         history: ``[..., k + 1, S]``, the first iterates, if asked for.
         residuals: ``[..., k]``, the largest change between them.
+        log_policy: ``[..., S, A]``, the logarithm of a soft solver's policy.
+        gains: ``[..., S]``, the long-run average reward from each state.
         labels: the names of states and actions, if the model has any.
     """
 
@@ -56,6 +58,8 @@ class Solution:
     gain: Array | None = None
     history: Array | None = None
     residuals: Array | None = None
+    log_policy: Array | None = None
+    gains: Array | None = None
     labels: Labels | None = dataclasses.field(default=None, metadata={"static": True})
 
     def replace(self, **changes: Any) -> "Solution":
@@ -65,6 +69,13 @@ class Solution:
     def has_stages(self) -> bool:
         """Whether it holds values and a policy for each stage of a finite horizon."""
         return np.ndim(self.values) > np.ndim(self.status) + 1
+
+    def trailing_axes(self) -> dict[str, str]:
+        """For the fields that run over states ("S") and perhaps actions ("A"), those last axes."""
+        policy = "SA" if np.issubdtype(self.policy.dtype, np.floating) else "S"
+        names = {"values": "S", "policy": policy, "history": "S", "gains": "S"}
+        names |= {"q": "SA", "log_policy": "SA"}
+        return {name: own for name, own in names.items() if getattr(self, name) is not None}
 
     def __getitem__(self, index: Any) -> "Solution":
         """The members at ``index``, which addresses the batch axes as it would an array's."""

@@ -77,7 +77,7 @@ def test_process_and_its_chains(stored):
         assert isinstance(process, TableProcess) == (stored == "table")
         chains = [lookahead(process.under(jnp.asarray(p)))[:, 0] for p in (actions, weights)]
         block = process.block(jnp.array([5, 2]))
-        assert block.rows.successors.shape == (2, A, K)
+        assert block.transitions.successors.shape == (2, A, K)
         return lookahead(process), *chains, block.lookahead(jnp.asarray(VALUES), 0.9)
 
     with jax.enable_x64(True):
@@ -300,7 +300,7 @@ def test_widening_replays_the_float32_program():
     with jax.enable_x64(True):
         block = jax.jit(lambda m: m.widened().process().block(np.array([10])))(mdp)
     # In float64, ten times the float32 number 0.7 is just below 7.
-    assert block.rows.successors.item() == 7
+    assert block.transitions.successors.item() == 7
     assert block.rewards.dtype == np.float64
     assert len(calls) == 1
 

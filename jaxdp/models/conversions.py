@@ -25,7 +25,9 @@ def to_sparse(mdp: TableMDP) -> SparseMDP:
     if is_traced(storage):
         raise ValueError("to_sparse needs concrete transitions, to count their non-zeros")
     rows = math.prod(storage.probabilities.shape[:-1])
-    check_fits("the sparse form", rows * int(np.max(mdp._terms)) * (4 + mdp.dtype.itemsize))
+    check_fits(
+        "the sparse form", rows * int(np.asarray(mdp._terms).max()) * (4 + mdp.dtype.itemsize)
+    )
     tables = pack(np.asarray(storage.probabilities), mdp.num_states)
     assert tables is not None
     rewards = None

@@ -167,22 +167,31 @@ def _stack_tables(models: Sequence[Any]) -> MDP:
 
 
 def padded(mdp: TableMDP, sizes: tuple[int, ...]) -> TableMDP:
-    """A model with dense or padded rows, grown as `stack` grows it to (S, A, K) = ``sizes``."""
+    """A model with dense or padded rows, grown as `stack` grows it to (S, A, K) = ``sizes``.
+
+    It has every mask, needed or not, so that all models of that size have one structure.
+    """
 
     def grow(
         leaves: Sequence[Array], shape: tuple[int, ...], _: Any, padding: Any, **__: Any
     ) -> Array:
         (leaf,) = map(on_host, leaves)
         if leaf.shape[leaf.ndim - len(shape) :] == shape:
-            return adopt(leaves[0])
-        grown = empty((*leaf.shape[: leaf.ndim - len(shape)], *shape), leaf.dtype)
-        grown[...], grown[_corner(leaf, len(shape))] = padding, leaf
-        return adopt(grown)
+            return leaf
+        grown = np.full((*leaf.shape[: leaf.ndim - len(shape)], *shape), padding, leaf.dtype)
+        grown[_corner(leaf, len(shape))] = leaf
+        return grown
 
-    return _joined([mdp], None, sizes, grow)
+    return _joined([mdp], None, sizes, grow, all_masks=True)
 
 
-def _joined(models: Sequence[Any], storage: Any, sizes: tuple[int, ...], join: Callable) -> Any:
+def _joined(
+    models: Sequence[Any],
+    storage: Any,
+    sizes: tuple[int, ...],
+    join: Callable,
+    all_masks: bool = False,
+) -> Any:
     """The models' fields, each made into one by ``join``. ``storage`` is theirs, if it is ready."""
     first, batch = models[0], models[0].batch_shape
     lengths = dict(zip("SAK", sizes, strict=True), T=sizes[0])
@@ -201,7 +210,7 @@ def _joined(models: Sequence[Any], storage: Any, sizes: tuple[int, ...], join: C
     fields = {}
     for name, names in first._field_axes().items():
         leaves = [model.__dict__[name] for model in models]
-        if not needed.get(name) and all(leaf is None for leaf in leaves):
+        if not (all_masks or needed.get(name)) and all(leaf is None for leaf in leaves):
             continue
         absent, padding = _OPTIONAL.get(name, (None, 0))
         leaves = [

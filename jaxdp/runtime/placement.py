@@ -7,9 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdp import programs
@@ -106,6 +104,8 @@ class Placement:
         own = np.zeros(math.prod(self.shape), bool)
         for schedule in self.schedules:
             own[schedule.numbers] = True
+        from jax.experimental import multihost_utils
+
         owners, parts = multihost_utils.process_allgather((own, rows))
         flat = parts.reshape(len(parts), len(own), *rows.shape[len(self.shape) :])
         return flat[owners.argmax(0), np.arange(len(own))].reshape(rows.shape)
@@ -121,8 +121,7 @@ class Placement:
 
         if not isinstance(results, Solution):
             return jax.tree.map(place, results)
-        weights = jnp.issubdtype(results.policy.dtype, jnp.floating)
-        axes_after = {"values": 0, "policy": int(weights), "q": 1, "history": 0}
+        axes_after = {name: len(own) - 1 for name, own in results.trailing_axes().items()}
 
         def divide(path: tuple, field: Array) -> jax.Array:
             if (after := axes_after.get(path[0].name)) is None:
@@ -279,6 +278,8 @@ class AcrossDevices(Schedule):
     def agreed(self, sweeps: float) -> float:
         if not self.division.mesh.is_multi_process:
             return sweeps
+        from jax.experimental import multihost_utils
+
         return float(multihost_utils.broadcast_one_to_all(np.float32(sweeps)))
 
 

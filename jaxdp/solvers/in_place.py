@@ -83,6 +83,7 @@ class InPlaceIteration(Algorithm):
     theta: Array | None = None
 
     name = "async_value_iteration"
+    may_pad = False
 
     def undiscounted(self) -> Algorithm:
         return UndiscountedInPlace(rule=self.sweep) if self.theta is None else Measured(self)
@@ -126,6 +127,8 @@ class UndiscountedInPlace(Sweeping):
     """The same sweeps at γ = 1."""
 
     rule: InPlaceSweep = dataclasses.field(kw_only=True)
+
+    may_pad = False
 
     def sweep(self, context: Any, iterate: Any) -> tuple[Array, Array | int]:
         return self.rule(context.process, iterate.values, iterate.steps), 1

@@ -91,6 +91,7 @@ class RealTime(Algorithm):
     seed: Array
 
     name = "async_value_iteration"
+    may_pad = False
     lacks_derivative = "values that are solved only from start have no derivative; leave out start"
 
     def undiscounted(self) -> Algorithm:
@@ -157,6 +158,7 @@ class UndiscountedRealTime(Sweeping):
 
     plan: RealTime = dataclasses.field(kw_only=True)
 
+    may_pad = False
     lacks_derivative = RealTime.lacks_derivative
 
     def sweep(self, context: Any, iterate: Any) -> tuple[Array, Array | int]:

@@ -9,6 +9,7 @@ from jaxdp.arrays import default_device, is_traced, precision_of
 from jaxdp.loop import Algorithm, Problem
 from jaxdp.models.base import MDP
 from jaxdp.runtime.batch import Batch
+from jaxdp.runtime.buckets import in_bucket
 from jaxdp.runtime.checkpoint import fingerprint
 from jaxdp.runtime.failure import mask_failures, raise_on_failure
 from jaxdp.runtime.members import absorbing_vmap, as_returned, is_concrete
@@ -21,7 +22,7 @@ from jaxdp.solvers import arguments
 from jaxdp.solvers.derivatives import with_derivative
 
 # The fields that are costs if the model's rewards are.
-_SIGNED = "values", "q", "gain", "history"
+_SIGNED = "values", "q", "gain", "gains", "history"
 
 
 def run(mdp: MDP, algorithm: Algorithm, options: Options) -> Solution:
@@ -51,10 +52,16 @@ def _solve(options: Options, mdp: MDP, problem: Problem) -> Solution:
     def solve(batch: Batch) -> Solution:
         mdp, problem = batch.operands
         fastest = mdp.fastest_form() if on_cpu else mdp
-        batch = batch if fastest is mdp else Batch.of(fastest, problem)
         if not is_concrete(batch):
-            return solve_traced(batch, options)
-        return solve_from_host(batch, options, functools.partial(fingerprint, mdp, problem))
+            return solve_traced(Batch.of(fastest, problem), options)
+        identity = functools.partial(fingerprint, mdp, problem)
+
+        def drive(mdp: MDP, problem: Problem) -> Solution:
+            solve = functools.partial(solve_from_host, options=options, identity=identity)
+            batch = Batch.of(mdp, problem)
+            return solve(batch) if options.get("devices") is not None else in_bucket(solve, batch)
+
+        return problem.algorithm.solve_concrete(fastest, problem.settings, drive)
 
     with precision_of(mdp.dtype):
         batch = Batch.of(mdp, problem)

@@ -64,6 +64,7 @@ class SoftValueIteration(Algorithm):
     temperature: Array
 
     name = "soft_value_iteration"
+    may_pad = False  # a terminal state that allows nothing would share out its policy
 
     def init(self, context: Context) -> SoftBackup:
         return _improve(context, context.start(), self.temperature)

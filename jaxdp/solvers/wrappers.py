@@ -35,6 +35,10 @@ class Wrapper(Algorithm):
         return self.inner.stops_on_tolerance
 
     @property
+    def may_pad(self) -> bool:
+        return self.inner.may_pad
+
+    @property
     def lacks_derivative(self) -> str | None:
         return self.inner.lacks_derivative
 

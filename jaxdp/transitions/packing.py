@@ -49,7 +49,8 @@ def pack(dense: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray] | None:
 
 def unpack(columns: Array, values: Array, size: int) -> Array:
     """Full rows ``[..., size]``, in which the values of a repeated column add up."""
-    columns, values = namespace(columns, values).broadcast_arrays(columns, values)
+    xp = namespace(columns, values)
+    columns, values = xp.broadcast_arrays(xp.maximum(columns, 0), values)  # padding may be -1
     shape = (*values.shape[:-1], size)
     if isinstance(values, jax.Array):
         rows = [index[..., None] for index in np.indices(shape[:-1], np.int32, sparse=True)]

@@ -31,6 +31,7 @@ def work(rank):
     import pytest
 
     import jaxdp
+    from jaxdp.runtime import tuning
     from tests import reference
 
     tuning.MOST_SWEEPS = 10 + 7 * rank  # as if the machines differed in speed

@@ -158,7 +158,8 @@ def _conclude(
     values, residual, trapped = iterate.values, iterate.residual, iterate.structure.trapped
     scale = norm(values)
     # The loop's target follows the proved scale, which is 0 until there is a bound.
-    default = jnp.maximum(target, default_tolerance(scale, 0 * scale, process.dtype))
+    underflow = backup_rounding(process, 0 * scale, 0 * scale) * 1e8
+    default = jnp.maximum(target, default_tolerance(scale, underflow, process.dtype))
     aim = 0.9 * jnp.where(jnp.isnan(settings.tol), default, settings.tol)
     duration = jnp.fmax(iterate.duration, scale / rewards.largest)
     due = residual.settled | (residual.bonus * duration <= aim)
