@@ -1,66 +1,52 @@
 """Dynamic programming for finite Markov decision processes, with true error bounds."""
 
-from jaxdp import interop, learning, plot, problems
-from jaxdp.analysis import Episodes, occupancy, simulate, stationary_distribution
-from jaxdp.interop import from_gymnasium, from_mdptoolbox, from_quantecon, from_table, to_gymnasium
-from jaxdp.models import MDP, DenseMDP, FunctionMDP, SparseMDP, StateGrid, stack
-from jaxdp.models.labels import Labels
-from jaxdp.runtime.failure import ConvergenceError
-from jaxdp.runtime.options import Options
-from jaxdp.solution import Solution, Status
-from jaxdp.solvers.action_values import q_value_iteration
-from jaxdp.solvers.adaptive import solve
-from jaxdp.solvers.asynchronous import async_value_iteration
-from jaxdp.solvers.evaluation import evaluate_policy
-from jaxdp.solvers.horizon import backward_induction
-from jaxdp.solvers.operators import bellman_backup, greedy_policy, q_values
-from jaxdp.solvers.policy_iteration import modified_policy_iteration, policy_iteration
-from jaxdp.solvers.relative import relative_value_iteration
-from jaxdp.solvers.soft import soft_value_iteration
-from jaxdp.solvers.value_iteration import value_iteration
-from jaxdp.storage import load, save
-from jaxdp.sweeps import SweepResult, sweep
+import importlib
+from typing import Any
 
-__all__ = [
-    "MDP",
-    "ConvergenceError",
-    "DenseMDP",
-    "Episodes",
-    "FunctionMDP",
-    "Labels",
-    "Options",
-    "Solution",
-    "SparseMDP",
-    "StateGrid",
-    "Status",
-    "SweepResult",
-    "async_value_iteration",
-    "backward_induction",
-    "bellman_backup",
-    "evaluate_policy",
-    "from_gymnasium",
-    "from_mdptoolbox",
-    "from_quantecon",
-    "from_table",
-    "greedy_policy",
-    "interop",
-    "learning",
-    "load",
-    "modified_policy_iteration",
-    "occupancy",
-    "plot",
-    "policy_iteration",
-    "problems",
-    "q_value_iteration",
-    "q_values",
-    "relative_value_iteration",
-    "save",
-    "simulate",
-    "soft_value_iteration",
-    "solve",
-    "stack",
-    "stationary_distribution",
-    "sweep",
-    "to_gymnasium",
-    "value_iteration",
-]
+# Each public name's module is imported when the name is first used, so a script loads only what
+# it needs.
+_MODULES = {
+    "analysis": "Episodes occupancy simulate stationary_distribution successor_representation "
+    "transition_matrix",
+    "interop": "from_gymnasium from_mdptoolbox from_quantecon from_storm from_successors "
+    "from_table to_gymnasium",
+    "models": "MDP DenseMDP FunctionMDP Kronecker SparseMDP StateGrid TableMDP stack",
+    "models.labels": "Labels",
+    "models.rates": "from_rates",
+    "runtime.failure": "ConvergenceError",
+    "runtime.options": "Options",
+    "solution": "Solution Status",
+    "solvers.action_values": "q_value_iteration",
+    "solvers.adaptive": "solve",
+    "solvers.asynchronous": "async_value_iteration",
+    "solvers.constrained": "ConstrainedSolution solve_constrained",
+    "solvers.evaluation": "evaluate_policy",
+    "solvers.goals": "reach_probability shortest_path",
+    "solvers.horizon": "backward_induction",
+    "solvers.operators": "bellman_backup greedy_policy q_values",
+    "solvers.policy_iteration": "modified_policy_iteration policy_iteration",
+    "solvers.relative": "relative_value_iteration",
+    "solvers.robust": "RobustSolution robust_value_iteration",
+    "solvers.soft": "soft_value_iteration",
+    "solvers.value_iteration": "value_iteration",
+    "storage": "load save",
+    "sweeps": "SweepResult sweep",
+    "transitions.interface": "Transitions",
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+_PACKAGES = "axes", "interop", "learning", "plot", "problems"
+
+__all__ = sorted([*_HOMES, *_PACKAGES])
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"jaxdp.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxdp' has no attribute {name!r}")
+    globals()[name] = found = getattr(importlib.import_module(f"jaxdp.{_HOMES[name]}"), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -26,6 +26,8 @@ LAYERS = [
     "sweeps",
     "storage",
     "plot",
+    "cli",
+    "__main__",
 ]
 ROOT = Path(jaxdp.__file__).parent
 
