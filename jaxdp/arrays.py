@@ -169,7 +169,11 @@ def adopt(array: Any) -> Any:
     if array is None or isinstance(array, jax.Array):
         return array
     refuse_after_fork()
-    with jax.core.eval_context(), jax.enable_x64(True), jax.default_device(_host()):
+    with (
+        jax.core.eval_context(),
+        jax.enable_x64(True),
+        jax.default_device(_host() or default_device()),
+    ):
         return jax.device_put(array, may_alias=True)
 
 

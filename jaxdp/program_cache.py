@@ -34,7 +34,8 @@ def folder() -> Path | None:
     chosen, config = os.environ.get("JAXDP_CACHE", ""), jax.config
     if chosen.lower() in ("off", "0", "false"):
         return None
-    if not chosen and (config.jax_compilation_cache_dir or not config.jax_enable_compilation_cache):
+    # A program that came from JAX's own cache could not be stored again: it lacks its code.
+    if config.jax_compilation_cache_dir or not config.jax_enable_compilation_cache:
         return None
     try:
         path = Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("jaxdp")
@@ -83,6 +84,8 @@ def _load(path: Path, key: bytes, device: Any) -> Any:
         raise ValueError(f"{path} cannot be trusted")
     with contextlib.suppress(OSError):
         path.touch()
+    if b"lapack_" in payload:  # JAX links LAPACK only when it lowers a call to it
+        jax.jit(jax.lax.linalg.lu).lower(np.eye(1, dtype=np.float32))
     return serialize_executable.deserialize_and_load(
         *pickle.loads(payload), device.client, [device]
     )

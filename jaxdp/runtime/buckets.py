@@ -5,17 +5,18 @@ The new states are terminal and out of reach, and the new actions are forbidden.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 
+from jaxdp.arrays import on_host
 from jaxdp.axes import member_axes
 from jaxdp.loop import Problem
 from jaxdp.models.stacking import padded
 from jaxdp.models.table import TableMDP
 from jaxdp.runtime import tuning
 from jaxdp.runtime.batch import Batch
-from jaxdp.runtime.placement import stays_on_cpu
 from jaxdp.solution import Solution
 from jaxdp.transitions.dense import Dense
 from jaxdp.transitions.padded import Padded
@@ -29,10 +30,13 @@ def in_bucket(solve: Callable[[Batch], Solution], batch: Batch) -> Solution:
         return solve(batch)
     solution = solve(Batch.of(padded(mdp, sizes), _grown(problem, *sizes[:2])))
     lengths = {"S": mdp.num_states, "A": mdp.num_actions}
-    fields = {
-        name: np.asarray(getattr(solution, name))[..., *(slice(lengths[x]) for x in names)]
-        for name, names in solution.trailing_axes().items()
-    }
+
+    def cropped(field: Any, names: str) -> Any:
+        own = np.asarray(field)[..., *(slice(lengths[name]) for name in names)]
+        return jax.device_put(own, field.sharding) if getattr(field, "committed", False) else own
+
+    named = solution.trailing_axes().items()
+    fields = {name: cropped(getattr(solution, name), names) for name, names in named}
     return solution.replace(**fields)
 
 
@@ -44,7 +48,9 @@ def _bucket(batch: Batch) -> tuple[int, ...] | None:
     entries = batch.size * math.prod(storage.table_shape)
     # Each grid has offsets of its own, which a small one does as well without.
     most = tuning.PADDED_ENTRIES // (16 if isinstance(storage, Stencil) else 1)
-    if entries > most or not (problem.algorithm.may_pad and stays_on_cpu(batch)):
+    if entries > most or not problem.algorithm.may_pad:
+        return None
+    if any(isinstance(on_host(leaf), jax.Array) for leaf in batch.leaves):
         return None
     steps = 1 if entries <= most // 64 else 2 if entries <= most // 8 else 4
     states, actions, width = storage.table_shape

@@ -27,7 +27,10 @@ def solve_from_host(batch: Batch, options: Options, identity: Callable[[], str])
     header: dict[str, str] = {}
     if (path := options.get("checkpoint")) is not None:
         checkpoint = Checkpoint(path, ("solver checkpoint",))
-        header = {"job": identity(), "code": code_digest() if is_recognisable(batch.mdp) else ""}
+        # The states that are stored mean something only to this code, on a model padded as this is.
+        layout = batch.mdp.num_states, batch.mdp.sweep_entries, batch.axes
+        code = f"{code_digest()} {layout}" if is_recognisable(batch.mdp) else ""
+        header = {"job": identity(), "code": code}
         batch = _taking_up(checkpoint, header, batch)
 
     with outside_any_mesh():
@@ -77,7 +80,7 @@ def _taking_up(checkpoint: Checkpoint, header: dict[str, str], batch: Batch) -> 
             f"{checkpoint.path} is the checkpoint of another model, solver or settings; "
             "give this run another path, or delete that file"
         )
-    checkpoint.saved, checkpoint.keep_old = {}, bool(header["code"])
+    checkpoint.saved, checkpoint.keep_old = {}, "job" not in saved
     start = np.zeros((batch.size, mdp.num_states), mdp.dtype)
     known = values[:, : mdp.num_states]
     start[:, : known.shape[1]] = np.where(np.isfinite(known), known, 0)

@@ -11,7 +11,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jaxdp
 from jaxdp import DenseMDP, FunctionMDP, SparseMDP
 from jaxdp.runtime import schedules, tuning
-from tests import reference
+from jaxdp.transitions import listing
+from tests import reference, test_transitions
 from tests.test_batches import assert_within_bound
 
 DEVICES = jax.devices()
@@ -77,10 +78,32 @@ def test_uneven_states_in_each_form(build, solver, monkeypatch):
     assert_within_bound(solver(build(), devices=DEVICES), ODD_OPTIMUM)
 
 
+def test_a_new_storage_is_divided_over_its_states():
+    slip, pay = test_transitions.SLIPS[0], test_transitions.PAY
+    mdp = jaxdp.TableMDP(test_transitions.Ring(test_transitions.TARGETS, slip), pay, 0.9)
+    exact = reference.optimal_values(test_transitions.ring_table(slip), pay, 0.9)
+    assert_within_bound(jaxdp.solve(mdp, devices=DEVICES), exact)
+
+
+def test_compressed_rows_are_divided_over_their_entries(monkeypatch, placed):
+    monkeypatch.setattr(listing, "_SMALL_TABLE", 0)
+    monkeypatch.setattr(listing, "_best_width", lambda lengths: 2)
+    assert_within_bound(jaxdp.solve(ragged(), devices=DEVICES), ODD_OPTIMUM)
+    assert {shard.data.shape for shard in largest_shards(placed[0])} == {(14, 2)}
+
+
+def test_float32_is_finished_in_float64_over_states():
+    mdp = DenseMDP(np.float32(ODD_P), np.float32(ODD_R), 0.99999)
+    exact = reference.optimal_values(
+        *reference.effective(np.float32(ODD_P), np.float32(ODD_R)), 0.99999
+    )
+    assert_within_bound(jaxdp.solve(mdp, devices=DEVICES, tol=0.05), exact)
+
+
 def test_uneven_members_agree_with_one_device(placed):
     mdp = DenseMDP(P[:7], R[:7], 0.9)
     spread = jaxdp.value_iteration(mdp, devices="cpu")
-    assert [shard.device for s in placed for shard in largest_shards(s)] == DEVICES
+    assert [s.device for s in placed] == DEVICES
     assert [s.batch.size for s in placed] == [1, 2, 2, 2]
     assert_within_bound(spread, OPTIMUM[:7])
     alone = jaxdp.value_iteration(mdp)
