@@ -1,0 +1,138 @@
+"""Policy iteration for a model without free loops, in which every state can end surely."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from jaxdp.chains.components import (
+    Graph,
+    Work,
+    approach,
+    grouped,
+    reaching,
+    strong_components,
+)
+from jaxdp.solvers.ordered.elimination import Factors, factorise
+from jaxdp.solvers.ordered.sweeps import EPSILON, Bonus, Buffers, Rule, rounding, sweep
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+_SWEEPS = 16  # between evaluations, each of which costs about as much
+_PATIENCE = 3  # evaluations in a row that improve nothing
+_WORK = 10**9  # entries that capped sweeps may read: some seconds
+
+
+class Outcome(NamedTuple):
+    bounds: np.ndarray  # [S, 2]: mere estimates unless proved; +inf marks a loop that gains
+    policy: np.ndarray  # [S]: pairs
+    proved: bool
+
+
+def improve(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
+    """Evaluate and sweep in turn, until a sweep proves its result.
+
+    ``bounds[S, 2]`` gives the values of terminal states. A loop that pays nothing is a way to stop.
+    """
+    gains = graph.any_pair(graph.loops & (graph.rewards > 0))
+    stops = np.flatnonzero(graph.loops & (graph.rewards == 0))
+    ends = graph.terminal.copy()
+    ends[graph.owners[stops]] = True
+    order = reaching(graph, ends)
+    policy = approach(graph, order)
+    policy[graph.owners[stops]] = stops
+    live = order[~graph.terminal.take(order)]
+    bounds = np.where(graph.terminal[:, None], bounds, 0)
+    yield
+    model = Buffers.of(graph, *grouped(strong_components(graph), live), rule)
+    live, plain = np.sort(live), dataclasses.replace(rule, sweeps=_SWEEPS, capped=False)
+    # Following the upper values proves both sides at once, but their bonus rewards dawdling.
+    side, best, futile = 0 if rule.capped else 1, np.full(graph.size, -np.inf), 0
+    while futile < _PATIENCE and not gains.any():
+        chain = yield from Chain.of(graph, live, policy)
+        directly = rule.capped and len(live) == len(graph.rewards) and chain.factors.accuracy < 1e-6
+        evaluated = yield from chain.evaluate(bounds, rule.bonus, directly)
+        if not np.isfinite(evaluated).all():
+            break
+        if directly:
+            return Outcome(evaluated, policy, True)
+        bounds, choices, cursor = yield from sweep(model, plain, evaluated, np.c_[policy, policy])
+        if cursor.lower_holds and cursor.upper_holds:
+            return Outcome(bounds, choices[:, 0], True)
+        values = evaluated[:, side]
+        futile = 0 if (values - rule.bonus.of(abs(values)) > best).any() else futile + 1
+        best, stranded = np.maximum(best, values), _stranded(graph, live, choices[:, side])
+        if stranded.any() and not rule.capped:
+            break
+        gains = stranded & cursor.lower_holds  # T_π l > l on a closed set
+        policy = np.where(stranded, policy, choices[:, side])
+    if rule.capped and futile == _PATIENCE:
+        patient = dataclasses.replace(rule, sweeps=min(50_000, 100 + _WORK // graph.moves.nnz))
+        raised, choices, cursor = yield from sweep(model, patient, evaluated, choices)
+        if cursor.lower_holds and cursor.upper_holds:
+            return Outcome(raised, choices[:, 0], True)
+    estimates = np.nan_to_num(bounds.mean(1, keepdims=True), posinf=0, neginf=0).repeat(2, 1)
+    return Outcome(np.where(gains[:, None], np.inf, estimates), policy, False)
+
+
+def _stranded(graph: Graph, live: np.ndarray, policy: np.ndarray) -> np.ndarray:
+    """``[S]``: the states from which ``policy`` never ends or stops."""
+    pairs, stranded = policy[live], ~graph.terminal
+    chain = graph.only(pairs[~graph.loops[pairs] | (graph.rewards[pairs] != 0)])
+    stranded[reaching(chain, chain.terminal)] = False
+    return stranded
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """The n states that are not terminal, under a policy that ends."""
+
+    live: np.ndarray
+    moves: csr_array  # [n, S], with the weight of staying put set to 0
+    leaving: np.ndarray
+    rewards: np.ndarray
+    factors: Factors
+
+    @classmethod
+    def of(cls, graph: Graph, live: np.ndarray, policy: np.ndarray) -> Work[Chain]:
+        pairs, ones = policy[live], np.ones(graph.size)
+        moves, stops = graph.moves[pairs], graph.loops[pairs]
+        rewards = graph.rewards[pairs] * (moves @ ones)
+        moves.data[moves.indices == np.repeat(live, np.diff(moves.indptr))] = 0
+        factors = yield from factorise(moves[:, live], moves @ graph.terminal + stops)
+        return cls(live, moves, moves @ ones + stops, rewards, factors)
+
+    def _paid(self, values: np.ndarray) -> np.ndarray:
+        """``[S] -> [n]``: the expected value of the terminal states that a step enters."""
+        ends = values.copy()
+        ends[self.live] = 0
+        return self.moves @ ends
+
+    def evaluate(self, bounds: np.ndarray, bonus: Bonus, directly: bool) -> Work[np.ndarray]:
+        """The policy's values, moved outwards by a little more than a sweep asks for.
+
+        Or ``directly`` by the error of elimination, which the length of an episode does not affect.
+        """
+        live, (low, high) = self.live, bounds.T
+        middle, radius = low / 2 + high / 2, high / 2 - low / 2
+        rewards, spread = self.rewards + self._paid(middle), self._paid(radius)
+        middle[live] = yield from self.factors.total(
+            rewards, middle[live], lambda totals, states: bonus.of(abs(totals)) / 8
+        )
+        if directly:
+            of_inputs = 2 * EPSILON * (self.moves.nnz + 8 * len(live))
+            size = abs(self.rewards) + self._paid(abs(middle) + radius)
+            margin = 3 * (self.factors.accuracy + of_inputs) * size + 1e-300
+        else:
+            size = (abs(self.rewards) + self.moves @ (abs(middle) + radius)) / self.leaving
+            margin = rounding(np.diff(self.moves.indptr), size, 1 / self.leaving)
+            margin = self.leaving * (margin + 1.5 * bonus.of(size))
+        radius[live] = yield from self.factors.total(
+            spread + margin, radius[live], lambda totals, states: bonus.of(size[states]) / 8
+        )
+        bounds = bounds.copy()
+        bounds[live, 0], bounds[live, 1] = (middle - radius)[live], (middle + radius)[live]
+        return bounds
