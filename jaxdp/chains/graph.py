@@ -119,6 +119,26 @@ def distances(
     return jnp.where(known, distance, NEVER)
 
 
+def sure_distances(process: Process, actions: Array, goals: Array) -> tuple[Array, Array]:
+    """The `distances` by policies that are sure to arrive or end, and the ``actions`` that they use.
+
+    Each round gives up the states that cannot arrive, and the actions that risk them.
+    """
+
+    def safe(lost: Array) -> Array:
+        marks = lost.astype(np.float32)
+        return process.map_blocks(lambda block, own: own & ~(block.highest(marks) > 0), actions)
+
+    def shrink(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        lost = fixed_point(lambda x: x | ~(goals | process.pairs.any(safe(x))), carry[0] == NEVER)
+        usable = safe(lost)
+        distance = distances(process, usable & ~process.pairs.spread(lost), goals)
+        return distance, usable, _any((distance == NEVER) != lost)
+
+    start = jnp.zeros(process.num_states, np.int32), actions, jnp.bool_(True)
+    return lax.while_loop(lambda carry: carry[2], shrink, start)[:2]
+
+
 def approach(process: Process, actions: Array, distance: Array) -> Array:
     """``[S]``: of the marked ``actions`` that can shorten the `distances`, the best on average."""
     distance = jnp.minimum(distance, process.num_states + 1)

@@ -10,7 +10,7 @@ from jaxdp.chains.components import Graph, T, Work, grouped, reaching, sparse, s
 from jaxdp.solvers.ordered.improvement import Outcome
 from jaxdp.solvers.ordered.loops import solve_loops
 from jaxdp.solvers.ordered.sweeps import EPSILON, LARGEST, Bonus, Buffers, Rule, sweep
-from jaxdp.solvers.solution import Status
+from jaxdp.solution import Status
 
 # A slow component takes the next cyclic ones along, up to this many states or this share of
 # all. Many small ones then share the fixed costs of policy iteration.

@@ -9,7 +9,6 @@ then shows that the policy π ends and earns at least l.
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -40,19 +39,23 @@ class Bonus(NamedTuple):
 
 
 def rounding(terms: ArrayLike, size: ArrayLike, visits: ArrayLike) -> ArrayLike:
-    """The error of a lookahead whose terms add up to ``size`` in magnitude, underflow included."""
-    return (terms + 8) * (EPSILON * size + 4 * TINY * (1 + visits))
+    """The error of a lookahead whose terms add up to ``size`` in magnitude, underflow included.
+
+    It allows for weights and rewards that are themselves means of up to so many terms.
+    """
+    return (3 * terms + 8) * (EPSILON * size + 4 * TINY * (1 + visits))
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["bonus", "must_end", "sweeps"],
+    data_fields=["bonus", "must_end", "cancellation", "sweeps"],
     meta_fields=["capped"],
 )
 @dataclasses.dataclass(frozen=True)
 class Rule:
     bonus: Bonus
     must_end: bool  # staying in a free loop is not an option
+    cancellation: float = 0.0  # the most that cancelled in forming an expected reward
     sweeps: int = 0  # the most for each component; 0 to halt at one that is slow
     # Where tied actions can dawdle for 1e15 steps, no bonus is small enough. But an action that
     # gains nothing is worth at most its best successor, exactly, which caps what builds up. An
@@ -72,10 +75,9 @@ class Buffers(NamedTuple):
     component_starts: np.ndarray
     components: int
     unit: float  # probabilities and rewards are multiples of this
-    staying: float  # what it is worth to stay in a free loop for ever
 
     @classmethod
-    def of(cls, graph: Graph, order: np.ndarray, starts: np.ndarray, rule: Rule) -> "Buffers":
+    def of(cls, graph: Graph, order: np.ndarray, starts: np.ndarray) -> "Buffers":
         moves, rewards, unit = graph.moves, graph.rewards, 1.0
         probabilities, sizes = moves.data, abs(rewards)
         if probabilities.min(initial=1) < TINY or ((sizes < TINY) & (sizes > 0)).any():
@@ -92,7 +94,6 @@ class Buffers(NamedTuple):
             padded(starts, states, np.int32),
             len(starts) - 1,
             unit,
-            -np.inf if rule.must_end else 0.0,
         )
 
 
@@ -118,11 +119,11 @@ def sweep(
 
 
 def _lookahead(
-    model: Buffers, bounds: jax.Array, state: jax.Array, pair: jax.Array, bonus: Callable
+    model: Buffers, rule: Rule, bounds: jax.Array, state: jax.Array, pair: jax.Array
 ) -> tuple[jax.Array, ...]:
     """Bounds on what ``pair`` earns if it is repeated until the state changes.
 
-    The third result is an upper bound that needs no rounding, or inf.
+    Also the size of its terms, and an upper bound that needs no rounding, or inf.
     """
 
     def add(entry: jax.Array, carry: tuple) -> tuple:
@@ -138,14 +139,14 @@ def _lookahead(
     low, high, later, away, whole, highest = loop(first, last, add, start)
     paid, visits = at(model.rewards, pair), 1 / away
     reward = paid * (whole * model.unit)
-    size = (later + abs(reward)) * visits
-    margin = rounding(last - first, size, visits) + bonus(size)
+    size = (later + abs(reward) + rule.cancellation * whole) * visits
+    margin = rounding(last - first, size, visits)
     low, high = (reward + low) * visits - margin, (reward + high) * visits + margin
     # NaN is never chosen, and so stands for -inf. An overflow must not be taken for that.
     high = jnp.where(~(high > -HUGE / 2) & (later < np.inf), -HUGE / 2, high)
-    idle = jnp.where(paid > 0, np.inf, jnp.where(paid < 0, -np.inf, model.staying))
-    cap = jnp.where((paid > 0) | (away == 0), np.inf, highest)
-    return jnp.where(away > 0, low, idle), jnp.where(away > 0, high, idle), cap
+    idle = jnp.where(paid > 0, np.inf, jnp.where(paid < 0, -np.inf, jnp.where(rule.must_end, -np.inf, 0)))
+    cap = jnp.where((paid > -rule.cancellation) | (away == 0), np.inf, highest)
+    return jnp.where(away > 0, low, idle), jnp.where(away > 0, high, idle), jnp.where(size < np.inf, size, 0), cap
 
 
 def _larger(first: jax.Array, second: jax.Array) -> jax.Array:
@@ -167,7 +168,8 @@ def _back_up(
         return jnp.where(cyclic, rule.bonus.of(size, jnp), 0)
 
     def better(pair: jax.Array, best: tuple) -> tuple:
-        *values, cap = _lookahead(model, bounds, state, pair, bonus)
+        low, high, size, cap = _lookahead(model, rule, bounds, state, pair)
+        values = [low - bonus(size), high + bonus(size)]
         if rule.capped:
             raised = jnp.minimum(values[1] + _LEAP * abs(values[1]), cap)
             values[1] = jnp.where(jnp.minimum(values[1], cap) > old_high, raised, old_high)

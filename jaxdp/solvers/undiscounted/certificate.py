@@ -125,16 +125,16 @@ def _capped_sweeps(
         upper = search.upper
         rounding = backup_rounding(process, norm(upper) + bonus, rewards.largest)
 
-        def ceilings(block: Block, inside: Array) -> tuple[Array, ...]:
+        def ceilings(block: Block, barred: Array) -> tuple[Array, ...]:
             cap = block.highest(upper)
             cap = cap if block.leaks is None else jnp.where(block.leaks, jnp.maximum(cap, 0), cap)
-            cap = jnp.where(inside, -jnp.inf, jnp.where(block.rewards > 0, jnp.inf, cap))
+            cap = jnp.where(barred, -jnp.inf, jnp.where(block.rewards > 0, jnp.inf, cap))
             q = block.rewards + block.expect(upper)
             return tuple(
                 block.pairs.max(jnp.minimum(q + extra, cap)) for extra in (rounding, bonus)
             )
 
-        needed, raised = process.map_blocks(ceilings, structure.inside)
+        needed, raised = process.map_blocks(ceilings, structure.barred)
         holds, excess = (needed <= upper).all(), norm(upper - values)
         raised = quotient.level(upper.at[structure.label].max(raised))
         going = ~holds & (excess <= aim) & (search.steps < limit)

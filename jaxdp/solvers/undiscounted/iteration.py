@@ -34,7 +34,8 @@ class Iterate(NamedTuple):
     residual: Residual
     proper: Plan  # the last plan that is known to end
     exact: Array  # the values are that plan's, to rounding
-    infinite: Array  # [S]: the sign of each value that is known to be unbounded, else 0
+    gains: Array  # [S]: known to gain for ever
+    loses: Array  # the doomed states are known to lose for ever
     duration: Array  # the bound that a residual of 1 is expected to give
     futile: Array  # evaluations in a row that failed to solve their equation
     steps: Array
@@ -46,6 +47,8 @@ class Undiscounted(Algorithm):
     """Policy iteration on the quotient. Subclasses give it a `sweep` to try first."""
 
     initial_policy: Array | None = axes("S", default=None)
+    #: Terminal states. If given, only the policies that are sure to reach one of them count.
+    goal: Array | None = axes("S", default=None)
 
     name = "policy_iteration"
 
@@ -62,7 +65,7 @@ class Undiscounted(Algorithm):
 
     def init(self, context: Context) -> Iterate:
         process, start = context.process, context.settings.start
-        structure, proper = analyse(process)
+        structure, proper = analyse(process, self.goal)
         quotient, zero = Quotient(process, structure), jnp.zeros((), process.dtype)
         values = jnp.zeros(process.num_states) if start is None else start
         values = quotient.level(values.astype(process.dtype))
@@ -77,7 +80,9 @@ class Undiscounted(Algorithm):
             residual,
             proper,
             exact=jnp.bool_(False),
-            infinite=jnp.zeros(process.num_states, np.int8),
+            gains=jnp.zeros(process.num_states, bool),
+            # Loops that pay nothing positive lose, and with a goal they do not matter.
+            loses=~(structure.doomed & (context.rewards.highest > 0)).any() | (self.goal is not None),
             duration=zero + 1,
             futile=jnp.int32(0),
             steps=jnp.int32(0),
@@ -112,7 +117,8 @@ class Undiscounted(Algorithm):
         return iterate, progress._replace(sweeps=1 + iterate.sweeps - before.sweeps)
 
     def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
-        values = jnp.where(iterate.infinite == 0, iterate.values, iterate.infinite * np.inf)
+        values = jnp.where(iterate.structure.doomed & iterate.loses, -np.inf, iterate.values)
+        values = jnp.where(iterate.gains, np.inf, values)
         policy = Quotient(context.process, iterate.structure).policy(iterate.backup.plan)
         return {"values": values, "policy": policy}
 
@@ -145,7 +151,7 @@ def _evaluate(context: Context, quotient: Quotient, iterate: Iterate) -> Iterate
         futile=jnp.where(left > jnp.maximum(4 * goal, 0.9 * norm(change)), iterate.futile + 1, 0),
         backup=backup._replace(plan=plan),
         proper=plan,
-        infinite=(gains & stranded).astype(np.int8),
+        gains=gains & stranded,
         sweeps=iterate.sweeps + 100 + chain.depth,
     )
 
@@ -155,7 +161,7 @@ def _conclude(
 ) -> tuple[Iterate, Progress]:
     """Seek a bound if it promises to be small enough, or if no better chance will come."""
     process, rewards, settings = context
-    values, residual, trapped = iterate.values, iterate.residual, iterate.structure.trapped
+    values, residual = iterate.values, iterate.residual
     scale = norm(values)
     # The loop's target follows the proved scale, which is 0 until there is a bound.
     underflow = backup_rounding(process, 0 * scale, 0 * scale) * 1e8
@@ -172,16 +178,13 @@ def _conclude(
     proved = jnp.isfinite(bound)
     longer = jnp.where(proved, jnp.fmax(bound / residual.bonus, 2 * duration), 4096 * duration)
 
-    # A bound shows that every loop loses, and so does the lack of any reward.
-    gains = (iterate.infinite > 0).any()
-    loses = trapped & ~gains & (proved | ~(trapped & (rewards.highest > 0)).any())
-    unbounded = gains | loses.any()
+    unbounded = iterate.gains.any()
     bound = jnp.where(unbounded, np.inf, bound)
     stalled = residual.settled | (iterate.futile >= 4)
     share = residual._replace(size=0).bonus / residual.bonus
     rounding = jnp.where(jnp.isfinite(bound) & (bound > 0), bound * share, 0)
     iterate = iterate._replace(
-        infinite=jnp.where(loses, np.int8(-1), iterate.infinite),
+        loses=iterate.loses | proved,  # a bound shows that every loop loses
         duration=jnp.where(due, longer, iterate.duration),
         sweeps=iterate.sweeps + jnp.maximum(steps - 1, 0) * (100 + iterate.structure.depth),
     )

@@ -60,21 +60,22 @@ class Measured(Algorithm):
         due = (progress.verdict != Status.RUNNING) | (steps == _SUSPICIOUS)
         reference = run_if(due & (reference.status == Status.RUNNING), solve, reference)
 
-        unbounded = reference.status == Status.UNBOUNDED
+        # No iterate comes near an infinite value, so the reference is then the answer.
+        infinite = jnp.isinf(reference.values).any()
         # While a finite answer lies ahead, a residual may stay level for any length of time.
         moving = progress.residual > 64 * unit_roundoff(process.dtype) * progress.scale
         patient = moving & jnp.isfinite(reference.error_bound)
         measured = progress._replace(
-            error=norm(values - reference.values) + reference.error_bound,
+            error=jnp.where(infinite, 0, norm(values - reference.values)) + reference.error_bound,
             rounding=jnp.zeros_like(target),
             patience=jnp.where(patient, np.inf, 1000.0 + process.num_states),
-            verdict=jnp.where(unbounded, reference.status, progress.verdict),
+            verdict=jnp.where(infinite, reference.status, progress.verdict),
         )
         return (own, reference, steps + 1), measured
 
     def answer(self, context: tuple, iterate: tuple) -> dict[str, Array]:
         fields, reference = self.algorithm.answer(context[1], iterate[0]), iterate[1]
-        known, infinite = reference.status != Status.RUNNING, jnp.isinf(reference.values)
+        known, infinite = reference.status != Status.RUNNING, jnp.isinf(reference.values).any()
         return fields | {
             "values": jnp.where(infinite, reference.values, fields["values"]),
             "policy": jnp.where(known, reference.policy, fields["policy"]),

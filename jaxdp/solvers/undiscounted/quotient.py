@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.arrays import Array
-from jaxdp.chains.graph import NEVER, approach, distances, free_components
+from jaxdp.chains.graph import NEVER, approach, distances, free_components, sure_distances
 from jaxdp.chains.linear import run_if, solve_linear, sweep_in_pairs
 from jaxdp.transitions.process import Block, Process
 from jaxdp.transitions.reductions import gather, norm
@@ -35,10 +35,11 @@ class Structure(NamedTuple):
 
     label: Array  # [S]: as in `Components`
     inside: Array  # for each pair
+    barred: Array  # for each pair: inside, or a needless risk of losing for ever
     merges: Array  # some component has several states
     stops: Array  # [S]
-    # [S]: no policy ever ends or stops. These may stop too, so that the rest can be examined.
-    trapped: Array
+    # [S]: no policy is sure to end or stop. These may stop, so that their loops can be examined.
+    doomed: Array
     depth: Array  # the most moves that any other state needs to end
 
 
@@ -50,22 +51,41 @@ def _ended(process: Process) -> Array:
     return jnp.zeros(process.num_states, bool) if process.terminal is None else process.terminal
 
 
-def analyse(process: Process) -> tuple[Structure, Plan]:
-    """The structure, and a plan that ends from every state. Quick, and void, unless γ = 1."""
+def analyse(process: Process, goal: Array | None) -> tuple[Structure, Plan]:
+    """The structure, and a plan that ends from every state. Quick, and void, unless γ = 1.
+
+    With a ``goal[S]`` of terminal states, no other way to end or stop counts.
+    """
+    pairs, states = process.pairs, process.states()
     skip = _ended(process) | (process.constants.complement != 0)
 
-    def free(block: Block, skip: Array) -> Array:
-        unpaid = (block.rewards == 0) & ~block.pairs.spread(skip)
-        return unpaid if block.leaks is None else unpaid & ~block.leaks
+    def survey(block: Block, skip: Array) -> tuple[Array, Array]:
+        whole = True if block.leaks is None else ~block.leaks
+        free = (block.rewards == 0) & whole & ~block.pairs.spread(skip)
+        return free, (block.rewards != -jnp.inf) & (True if goal is None else whole)
 
-    label, inside = free_components(process, process.map_blocks(free, skip))
-    stops, allowed, states = process.pairs.any(inside), _allowed(process), process.states()
-    distance = distances(process, allowed, skip | stops)
-    trapped = distance == NEVER
-    stops |= trapped
-    depth = jnp.where(trapped, 0, distance).max()
-    plan = Plan(states, jnp.where(stops, STOP, approach(process, allowed, distance)))
-    return Structure(label, inside, (label != states).any(), stops, trapped, depth), plan
+    free, allowed = process.map_blocks(survey, skip)
+    label, inside = free_components(process, free)
+    stops = pairs.any(inside) & (goal is None)
+    distance, safe = sure_distances(process, allowed, skip | stops if goal is None else goal)
+    doomed = distance == NEVER
+    stops |= doomed
+    plan = Plan(states, jnp.where(stops, STOP, approach(process, safe, distance)))
+    if goal is None:
+        barred = ~safe & pairs.spread(~doomed & ~skip)
+    else:
+        barred = (~safe | pairs.spread(doomed)) & pairs.spread(~skip)
+        exits = _best_state(-distance, label)[1]
+        plan = Plan(exits, gather(plan.action, exits))
+    depth, merges = jnp.where(doomed, 0, distance).max(), (label != states).any()
+    return Structure(label, inside, barred | inside, merges, stops, doomed, depth), plan
+
+
+def _best_state(scores: Array, label: Array) -> tuple[Array, Array]:
+    """``[S]``: the highest score in each state's component, and a state that has it."""
+    top, states = gather(scores.at[label].max(scores), label), jnp.arange(len(label), dtype=np.int32)
+    best = jnp.zeros_like(states).at[label].max(jnp.where(scores == top, states, 0))
+    return top, gather(best, label)
 
 
 class Backup(NamedTuple):
@@ -89,7 +109,7 @@ class Quotient(NamedTuple):
         label, states = self.structure.label, self.process.states()
         alone = gather(jnp.zeros_like(label).at[label].add(1), label) == 1
         leaves = self.process.pairs.choose(
-            _allowed(self.process) & ~self.structure.inside, policy, False
+            _allowed(self.process) & ~self.structure.barred, policy, False
         )
         return Plan(states, policy).where(alone & leaves, otherwise)
 
@@ -97,8 +117,8 @@ class Quotient(NamedTuple):
         """One greedy backup, which keeps the ``incumbent`` unless it gains over ``slack``."""
         process, structure = self
 
-        def choices(block: Block, inside: Array, stops: Array, held: Array) -> tuple:
-            q = jnp.where(inside, -jnp.inf, block.lookahead(values, process.constants.discount))
+        def choices(block: Block, barred: Array, stops: Array, held: Array) -> tuple:
+            q = jnp.where(barred, -jnp.inf, block.lookahead(values, process.constants.discount))
             best, action = block.pairs.argmax(q)
             stop = stops & (best < 0)
             previous = block.pairs.max(
@@ -108,14 +128,12 @@ class Quotient(NamedTuple):
             return jnp.where(stop, 0, best), jnp.where(stop, STOP, action), previous
 
         def pool(own: tuple[Array, Plan, Array]) -> tuple[Array, Plan, Array]:
-            (best, (states, action), previous), label = own, structure.label
-            top = gather(best.at[label].max(best), label)
-            exits = jnp.zeros_like(states).at[label].max(jnp.where(best == top, states, 0))
-            exits = gather(exits, label)
+            best, (_, action), previous = own
+            top, exits = _best_state(best, structure.label)
             return top, Plan(exits, gather(action, exits)), gather(previous, incumbent.exit)
 
         best, action, previous = process.map_blocks(
-            choices, structure.inside, structure.stops, incumbent.action
+            choices, structure.barred, structure.stops, incumbent.action
         )
         own = best, Plan(process.states(), action), previous
         best, plan, previous = run_if(structure.merges, pool, own)
