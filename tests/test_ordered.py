@@ -24,8 +24,7 @@ def graph_of(model):
 
 def solved(graph, ends=None, tol=None, rtol=None, must_end=False):
     ends = np.zeros(graph.size) if ends is None else np.array(ends, float)
-    *_, answer = solve(graph, ends, Tolerance(tol, rtol), must_end)
-    return answer
+    return solve(graph, ends, Tolerance(tol, rtol), must_end)
 
 
 def totals(chain, states, outside):

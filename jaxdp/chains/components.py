@@ -211,7 +211,6 @@ def _safe(graph: Graph, havens: np.ndarray) -> np.ndarray:
     return owners[:count] >= 0
 
 
-@jax.jit
 def _eliminate(
     starts: jax.Array,
     stack: jax.Array,

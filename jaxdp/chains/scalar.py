@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-_ALIGNMENT = 64  # bytes; JAX copies an array that starts anywhere else
+from jaxdp import programs
+from jaxdp.arrays import empty
 
 
 def at(array: jax.Array, index: jax.Array) -> jax.Array:
@@ -55,16 +56,13 @@ def capacities(num_states: int, num_entries: int) -> tuple[int, int]:
 
 def padded(array: np.ndarray, length: int, dtype: type) -> np.ndarray:
     """A longer copy. The padding is never touched, so it takes no memory."""
-    shape = length, *array.shape[1:]
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    first = -memory.ctypes.data % _ALIGNMENT
-    result = memory[first : first + size].view(dtype).reshape(shape)
+    result = empty((length, *array.shape[1:]), dtype)
     result[: len(array)] = array
     return result
 
 
 def run(program: Callable, *arguments: Any) -> Any:
-    """Call a jitted ``program`` on the CPU in float64, from NumPy to NumPy."""
+    """Call ``program`` compiled, on the CPU and in float64, from NumPy to NumPy."""
     with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        return jax.tree.map(np.asarray, program(*arguments))
+        results = programs.call(program, (), *jax.tree.map(np.asarray, arguments))
+    return jax.tree.map(np.asarray, results)

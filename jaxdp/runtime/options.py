@@ -12,6 +12,10 @@ class Options(TypedDict, total=False):
     Attributes:
         tol: The largest error to accept, one number or one for each member. The default suits the
             scale of the values: 1e-6 in float64, and 1e-5 to 1e-4 of the largest in float32.
+        rtol: The largest error to accept at each state, as a share of that state's own value. It
+            replaces the default of ``tol``; if both are given, a state may meet either. Only
+            `solve`, `evaluate_policy`, `reach_probability` and `shortest_path` take it, and not
+            under ``jit`` or ``vmap``.
         max_iterations: Ten million by default.
         initial_values: ``[..., S]``, or a Series or dictionary by state: where to start.
         throw: If true, as by default, a member that misses its tolerance raises
@@ -29,6 +33,7 @@ class Options(TypedDict, total=False):
     """
 
     tol: ArrayLike | None
+    rtol: ArrayLike | None
     max_iterations: ArrayLike | None
     initial_values: Any
     throw: bool

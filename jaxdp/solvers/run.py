@@ -1,5 +1,6 @@
 """The path that every solver's call takes."""
 
+import dataclasses
 import functools
 
 import jax
@@ -20,6 +21,7 @@ from jaxdp.runtime.solving import solve_from_host, solve_traced
 from jaxdp.solution import Solution
 from jaxdp.solvers import arguments
 from jaxdp.solvers.derivatives import with_derivative
+from jaxdp.solvers.ordered.routing import solve_along_graph
 
 # The fields that are costs if the model's rewards are.
 _SIGNED = "values", "q", "gain", "gains", "history"
@@ -28,6 +30,8 @@ _SIGNED = "values", "q", "gain", "gains", "history"
 def run(mdp: MDP, algorithm: Algorithm, options: Options) -> Solution:
     """Solve every member of ``mdp``. Algorithms always maximise."""
     settings = arguments.settings(mdp, options)
+    if (rtol := options.get("rtol")) is not None:
+        settings = dataclasses.replace(settings, rtol=arguments.positive(mdp, "rtol", rtol))
     if is_traced(settings):  # they only steer the way to the answer
         settings = jax.lax.stop_gradient(settings)
     if (
@@ -51,6 +55,14 @@ def _solve(options: Options, mdp: MDP, problem: Problem) -> Solution:
 
     def solve(batch: Batch) -> Solution:
         mdp, problem = batch.operands
+        if is_concrete(batch) and (solution := solve_along_graph(batch, options)) is not None:
+            return solution
+        if problem.settings.rtol is not None:
+            raise ValueError(
+                "rtol needs solve, evaluate_policy, reach_probability or shortest_path, called on "
+                "a CPU, outside jit and vmap and without checkpoint or devices, for a model whose "
+                "transitions can be listed; pass tol instead"
+            )
         fastest = mdp.fastest_form() if on_cpu else mdp
         if not is_concrete(batch):
             return solve_traced(Batch.of(fastest, problem), options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,7 +17,7 @@ from jaxdp.chains.components import (
     strong_components,
 )
 from jaxdp.solvers.ordered.elimination import Factors, factorise
-from jaxdp.solvers.ordered.sweeps import EPSILON, Bonus, Buffers, Rule, rounding, sweep
+from jaxdp.solvers.ordered.sweeps import EPSILON, Buffers, Rule, rounding, sweep
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -47,33 +48,36 @@ def improve(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
     live = order[~graph.terminal.take(order)]
     bounds = np.where(graph.terminal[:, None], bounds, 0)
     yield
-    model = Buffers.of(graph, *grouped(strong_components(graph), live), rule)
+    model = Buffers.of(graph, *grouped(strong_components(graph), live))
     live, plain = np.sort(live), dataclasses.replace(rule, sweeps=_SWEEPS, capped=False)
     # Following the upper values proves both sides at once, but their bonus rewards dawdling.
     side, best, futile = 0 if rule.capped else 1, np.full(graph.size, -np.inf), 0
-    while futile < _PATIENCE and not gains.any():
-        chain = yield from Chain.of(graph, live, policy)
-        directly = rule.capped and len(live) == len(graph.rewards) and chain.factors.accuracy < 1e-6
-        evaluated = yield from chain.evaluate(bounds, rule.bonus, directly)
-        if not np.isfinite(evaluated).all():
-            break
-        if directly:
-            return Outcome(evaluated, policy, True)
-        bounds, choices, cursor = yield from sweep(model, plain, evaluated, np.c_[policy, policy])
-        if cursor.lower_holds and cursor.upper_holds:
-            return Outcome(bounds, choices[:, 0], True)
-        values = evaluated[:, side]
-        futile = 0 if (values - rule.bonus.of(abs(values)) > best).any() else futile + 1
-        best, stranded = np.maximum(best, values), _stranded(graph, live, choices[:, side])
-        if stranded.any() and not rule.capped:
-            break
-        gains = stranded & cursor.lower_holds  # T_π l > l on a closed set
-        policy = np.where(stranded, policy, choices[:, side])
-    if rule.capped and futile == _PATIENCE:
-        patient = dataclasses.replace(rule, sweeps=min(50_000, 100 + _WORK // graph.moves.nnz))
-        raised, choices, cursor = yield from sweep(model, patient, evaluated, choices)
-        if cursor.lower_holds and cursor.upper_holds:
-            return Outcome(raised, choices[:, 0], True)
+    with contextlib.suppress(TimeoutError):
+        while futile < _PATIENCE and not gains.any():
+            chain = yield from Chain.of(graph, live, policy)
+            no_choice = len(live) == len(graph.rewards)
+            directly = rule.capped and no_choice and chain.factors.accuracy < 1e-6
+            evaluated = yield from chain.evaluate(bounds, rule, directly)
+            if not np.isfinite(evaluated).all():
+                break
+            if directly:
+                return Outcome(evaluated, policy, True)
+            choices = np.c_[policy, policy]
+            bounds, choices, cursor = yield from sweep(model, plain, evaluated, choices)
+            if cursor.lower_holds and cursor.upper_holds:
+                return Outcome(bounds, choices[:, 0], True)
+            values = evaluated[:, side]
+            futile = 0 if (values - rule.bonus.of(abs(values)) > best).any() else futile + 1
+            best, stranded = np.maximum(best, values), _stranded(graph, live, choices[:, side])
+            if stranded.any() and not rule.capped:
+                break
+            gains = stranded & cursor.lower_holds  # T_π l > l on a closed set
+            policy = np.where(stranded, policy, choices[:, side])
+        if rule.capped and futile == _PATIENCE:
+            patient = dataclasses.replace(rule, sweeps=min(50_000, 100 + _WORK // graph.moves.nnz))
+            raised, choices, cursor = yield from sweep(model, patient, evaluated, choices)
+            if cursor.lower_holds and cursor.upper_holds:
+                return Outcome(raised, choices[:, 0], True)
     estimates = np.nan_to_num(bounds.mean(1, keepdims=True), posinf=0, neginf=0).repeat(2, 1)
     return Outcome(np.where(gains[:, None], np.inf, estimates), policy, False)
 
@@ -111,23 +115,24 @@ class Chain:
         ends[self.live] = 0
         return self.moves @ ends
 
-    def evaluate(self, bounds: np.ndarray, bonus: Bonus, directly: bool) -> Work[np.ndarray]:
+    def evaluate(self, bounds: np.ndarray, rule: Rule, directly: bool) -> Work[np.ndarray]:
         """The policy's values, moved outwards by a little more than a sweep asks for.
 
         Or ``directly`` by the error of elimination, which the length of an episode does not affect.
         """
-        live, (low, high) = self.live, bounds.T
+        live, bonus, (low, high) = self.live, rule.bonus, bounds.T
+        paid = abs(self.rewards) + rule.cancellation
         middle, radius = low / 2 + high / 2, high / 2 - low / 2
         rewards, spread = self.rewards + self._paid(middle), self._paid(radius)
         middle[live] = yield from self.factors.total(
             rewards, middle[live], lambda totals, states: bonus.of(abs(totals)) / 8
         )
         if directly:
-            of_inputs = 2 * EPSILON * (self.moves.nnz + 8 * len(live))
-            size = abs(self.rewards) + self._paid(abs(middle) + radius)
+            of_inputs = 2 * EPSILON * (3 * self.moves.nnz + 8 * len(live))
+            size = paid + self._paid(abs(middle) + radius)
             margin = 3 * (self.factors.accuracy + of_inputs) * size + 1e-300
         else:
-            size = (abs(self.rewards) + self.moves @ (abs(middle) + radius)) / self.leaving
+            size = (paid + self.moves @ (abs(middle) + radius)) / self.leaving
             margin = rounding(np.diff(self.moves.indptr), size, 1 / self.leaving)
             margin = self.leaving * (margin + 1.5 * bonus.of(size))
         radius[live] = yield from self.factors.total(

@@ -1,12 +1,13 @@
 """The components in order: by sweeps where those are quick, and else by policy iteration."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxdp.chains.components import Graph, T, Work, grouped, reaching, sparse, strong_components
+from jaxdp.chains.components import Graph, Work, grouped, reaching, sparse, strong_components
 from jaxdp.solvers.ordered.improvement import Outcome
 from jaxdp.solvers.ordered.loops import solve_loops
 from jaxdp.solvers.ordered.sweeps import EPSILON, LARGEST, Bonus, Buffers, Rule, sweep
@@ -26,6 +27,7 @@ class Tolerance(NamedTuple):
 
     absolute: float | None = None
     relative: float | None = None
+    dtype: type = np.float64  # of the answer
 
     def bonus(self) -> Bonus:
         """One that leaves room for ten thousand steps in cycles."""
@@ -34,81 +36,92 @@ class Tolerance(NamedTuple):
         return Bonus(min(1e-4 * self.relative, 1e-8), np.inf)
 
     def met(self, values: np.ndarray, errors: np.ndarray, least_bonus: bool) -> bool:
-        sizes = abs(values) - errors
-        if self == (None, None):
+        sizes, negligible = abs(values) - errors, max(_NEGLIGIBLE, np.finfo(self.dtype).tiny.item())
+        if self.absolute is None and self.relative is None:
             scale = sizes.max(initial=0, where=sizes < np.inf)
-            # The default follows rounding up, once that is all that is left.
+            # As in the loop, the default follows rounding up once that is all that is left.
             rounded = least_bonus or self.bonus().absolute < 16 * EPSILON * scale
-            return errors.max() <= max(1e-6 * (scale if rounded else min(scale, 1)), _NEGLIGIBLE)
+            wide = 1e-6 * (scale if rounded else min(scale, 1))
+            return errors.max() <= max(
+                wide if self.dtype == np.float64 else 1e-5 * scale, negligible
+            )
         within = errors <= (self.absolute or 0)
         if self.relative is not None:
-            within |= errors <= self.relative * sizes + _NEGLIGIBLE
+            within |= errors <= self.relative * sizes + negligible
         return within.all()
 
 
 class Answer(NamedTuple):
-    values: np.ndarray  # [S]
+    values: np.ndarray  # [S], exact in the tolerance's dtype
     errors: np.ndarray  # [S]: the policy earns at least the values less these
     policy: np.ndarray  # [S]: pairs; anything at terminal states
     status: Status
+    attempts: int
 
 
+@np.errstate(all="ignore")  # overflow is found from the results
 def solve(
-    graph: Graph, values: np.ndarray, tolerance: Tolerance, must_end: bool = False
-) -> Iterator[Answer | None]:
-    """Work in short steps, and yield each better answer. The last is the first not ``RUNNING``.
+    graph: Graph,
+    values: np.ndarray,
+    tolerance: Tolerance,
+    must_end: bool = False,
+    cancellation: float = 0.0,
+    out_of_time: Callable[[], bool] = lambda: False,
+) -> Answer:
+    """Make up to three attempts, each slower and more careful than the last.
 
     Args:
-        graph: The model. Its rows count as summing to exactly 1.
+        graph: The model. Each row is taken relative to its sum.
         values: ``[S]``, final at terminal states, and elsewhere a place to start.
         tolerance: When to stop.
         must_end: Whether only policies that surely reach a terminal state count.
+        cancellation: The most that cancelled in forming an expected reward.
+        out_of_time: Called after each short piece of work.
     """
-    best = Answer(values, np.full(graph.size, np.inf), graph.starts[:-1], Status.RUNNING)
-    for attempt, bonus in enumerate([tolerance.bonus(), Bonus(), Bonus()]):
-        rule = Rule(bonus, must_end, capped=attempt == 2)
-        bounds, policy, proved = yield from _quietly(_solve_in_order(graph, values, rule))
-        new = _answer(graph, bounds, policy, proved)
-        if new.status == Status.RUNNING and proved and tolerance.met(*new[:2], attempt > 0):
-            new = new._replace(status=Status.CONVERGED)
-        if new.status != Status.RUNNING or new.errors.max() <= best.errors.max():
-            best = new
-        yield best
-        if best.status != Status.RUNNING:
-            return
-    yield best._replace(status=Status.STALLED)
+    best, proved = None, False
+    for attempt, bonus in enumerate([tolerance.bonus(), Bonus(), Bonus()], 1):
+        rule = Rule(bonus, must_end, cancellation, capped=attempt == 3)
+        outcome, late = _carry_out(_solve_in_order(graph, values, rule), out_of_time)
+        new = _answer(outcome, tolerance.dtype, attempt)
+        if new.status != Status.STALLED:
+            return new
+        if outcome.proved and tolerance.met(new.values, new.errors, attempt > 1):
+            return new._replace(status=Status.CONVERGED)
+        if best is None or new.errors.max() < best.errors.max() or not (late or proved):
+            best, proved = new, outcome.proved
+        if late:
+            return best._replace(status=Status.TIME_LIMIT)
+    return best._replace(attempts=attempt)
 
 
-def _quietly(work: Work[T]) -> Work[T]:
-    """Overflow is found from the results. The setting must not outlast a step."""
-    while True:
-        try:
-            with np.errstate(all="ignore"):
-                next(work)
-        except StopIteration as end:
-            return end.value
-        yield
+def _carry_out(work: Work[Outcome], out_of_time: Callable[[], bool]) -> tuple[Outcome, bool]:
+    """Once time is up, ``work`` is told so until it returns what it has."""
+    late = False
+    try:
+        while True:
+            work.throw(TimeoutError()) if late else next(work)
+            late = out_of_time()
+    except StopIteration as end:
+        return end.value, late
 
 
-@np.errstate(all="ignore")
-def _answer(graph: Graph, bounds: np.ndarray, policy: np.ndarray, proved: bool) -> Answer:
-    low, high = bounds.T
+def _answer(outcome: Outcome, dtype: type, attempt: int) -> Answer:
+    (low, high), status = outcome.bounds.T, Status.STALLED
     values = low / 2 + high / 2
+    values[abs(values) < _NEGLIGIBLE] = 0
+    values = values.astype(dtype, copy=False).astype(np.float64, copy=False)
     errors = np.fmax(np.maximum(high - values, values - low) * (1 + 2 * EPSILON), 0)
-    tiny = np.flatnonzero(abs(values) <= np.minimum(errors, _NEGLIGIBLE))
-    values[tiny], errors[tiny] = 0, 2 * errors[tiny]
-    status = Status.RUNNING
     if (low == np.inf).any():
-        status, proved = Status.UNBOUNDED, False
-    elif proved and (~(abs(values) < LARGEST) & (high != -np.inf)).any():
-        status, proved = Status.INVALID, False
-    return Answer(values, errors if proved else np.full_like(errors, np.inf), policy, status)
+        status = Status.UNBOUNDED
+    elif outcome.proved and (~(abs(values) < LARGEST) & (high != -np.inf)).any():
+        status = Status.INVALID
+    if status != Status.STALLED or not outcome.proved:
+        errors[:] = np.inf
+    return Answer(values, errors, outcome.policy, status, attempt)
 
 
 def _solve_in_order(graph: Graph, values: np.ndarray, rule: Rule) -> Work[Outcome]:
-    """Start from ``values[S]``, which are final at terminal states."""
     labels, live = strong_components(graph), ~graph.terminal
-    yield
     if not rule.must_end and labels.max() < 0.9 * graph.size:
         # Cycles from which nothing can be earned or lost are worth 0, and need no sweeps.
         paying = graph.any_pair(graph.rewards != 0) | (graph.terminal & (values != 0))
@@ -118,27 +131,28 @@ def _solve_in_order(graph: Graph, values: np.ndarray, rule: Rule) -> Work[Outcom
             values, live = np.where(live, values, 0), live & ~graph.terminal
     # Models are mostly numbered outwards from their start, so later states are nearer the end.
     order, starts = grouped(labels, np.flatnonzero(live)[::-1])
-    yield
-    model, plain = Buffers.of(graph, order, starts, rule), dataclasses.replace(rule, capped=False)
-    bounds = np.broadcast_to(values[:, None], (graph.size, 2))
-    choices, component, proved = np.broadcast_to(graph.starts[:-1, None], bounds.shape), 0, True
-    while True:
-        bounds, choices, cursor = yield from sweep(model, plain, bounds, choices, component)
-        if not cursor.slow:
-            break
-        begin = starts[cursor.component]
-        reach = np.searchsorted(starts, begin + max(_WINDOW, int(_SHARE * graph.size)))
-        cyclic = np.flatnonzero(np.diff(starts[cursor.component : reach]) > 1)
-        component = cursor.component + 1 + int(cyclic.max(initial=0))
-        states = np.sort(order[begin : starts[component]])
-        window, pairs, outside = _window(graph, states)
-        outcome = yield from solve_loops(window, bounds[np.r_[states, outside]], rule)
-        bounds, choices, proved = bounds.copy(), choices.copy(), proved and outcome.proved
-        bounds[states] = outcome.bounds[: len(states)]
-        choices[states, 0] = pairs[outcome.policy[: len(states)]]
-        if (outcome.bounds == np.inf).any() or not (proved or rule.capped):
-            break
-    return Outcome(bounds, choices[:, 0], proved)
+    model, plain = Buffers.of(graph, order, starts), dataclasses.replace(rule, capped=False)
+    bounds, choices = (
+        np.broadcast_to(x[:, None], (len(x), 2)) for x in (values, graph.starts[:-1])
+    )
+    component, proved = 0, True
+    with contextlib.suppress(TimeoutError):
+        while (proved or rule.capped) and (proved or bounds.max() < np.inf):
+            bounds, choices, cursor = yield from sweep(model, plain, bounds, choices, component)
+            if not cursor.slow:
+                return Outcome(bounds, choices[:, 0], proved)
+            begin = starts[cursor.component]
+            reach = np.searchsorted(starts, begin + max(_WINDOW, int(_SHARE * graph.size)))
+            cyclic = np.flatnonzero(np.diff(starts[cursor.component : reach]) > 1)
+            component = int(cursor.component + 1 + cyclic.max(initial=0))
+            states = np.sort(order[begin : starts[component]])
+            window, pairs, outside = _window(graph, states)
+            bounds, choices = bounds.copy(), choices.copy()
+            bounds[states] = 0  # sweeps may have left a +inf that the graph will not confirm
+            outcome = yield from solve_loops(window, bounds[np.r_[states, outside]], rule)
+            bounds[states], proved = outcome.bounds[: len(states)], proved and outcome.proved
+            choices[states, 0] = pairs[outcome.policy[: len(states)]]
+    return Outcome(bounds, choices[:, 0], False)
 
 
 def _window(graph: Graph, states: np.ndarray) -> tuple[Graph, np.ndarray, np.ndarray]:

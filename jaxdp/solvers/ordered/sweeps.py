@@ -7,7 +7,6 @@ changed, so Tu < u and T_π l > l. The first shows that every loop loses and tha
 then shows that the policy π ends and earns at least l.
 """
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxdp.axes import pytree, static
 from jaxdp.chains.components import Graph, Work
 from jaxdp.chains.scalar import as_one, at, capacities, loop, padded, put, repeat, run
 
@@ -46,12 +46,7 @@ def rounding(terms: ArrayLike, size: ArrayLike, visits: ArrayLike) -> ArrayLike:
     return (3 * terms + 8) * (EPSILON * size + 4 * TINY * (1 + visits))
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["bonus", "must_end", "cancellation", "sweeps"],
-    meta_fields=["capped"],
-)
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Rule:
     bonus: Bonus
     must_end: bool  # staying in a free loop is not an option
@@ -60,7 +55,7 @@ class Rule:
     # Where tied actions can dawdle for 1e15 steps, no bonus is small enough. But an action that
     # gains nothing is worth at most its best successor, exactly, which caps what builds up. An
     # upper value then rises only if it must, and the proof is a sweep in which none does.
-    capped: bool = False
+    capped: bool = static(default=False)
 
 
 class Buffers(NamedTuple):
@@ -112,9 +107,9 @@ def sweep(
     size, room, cursor = len(bounds), len(model.order), Cursor(component)
     state = padded(bounds, room, np.float64).ravel(), padded(choices, room, np.int32).ravel()
     while cursor.component < model.components and not cursor.slow:
+        if cursor.component > component or cursor.sweeps:
+            yield
         *state, cursor = run(_advance, model, rule, *state, cursor)
-        cursor = Cursor(*(field.item() for field in cursor))
-        yield
     return state[0].reshape(-1, 2)[:size], state[1].reshape(-1, 2)[:size], cursor
 
 
@@ -144,9 +139,16 @@ def _lookahead(
     low, high = (reward + low) * visits - margin, (reward + high) * visits + margin
     # NaN is never chosen, and so stands for -inf. An overflow must not be taken for that.
     high = jnp.where(~(high > -HUGE / 2) & (later < np.inf), -HUGE / 2, high)
-    idle = jnp.where(paid > 0, np.inf, jnp.where(paid < 0, -np.inf, jnp.where(rule.must_end, -np.inf, 0)))
+    idle = jnp.where(
+        paid > 0, np.inf, jnp.where(paid < 0, -np.inf, jnp.where(rule.must_end, -np.inf, 0))
+    )
     cap = jnp.where((paid > -rule.cancellation) | (away == 0), np.inf, highest)
-    return jnp.where(away > 0, low, idle), jnp.where(away > 0, high, idle), jnp.where(size < np.inf, size, 0), cap
+    return (
+        jnp.where(away > 0, low, idle),
+        jnp.where(away > 0, high, idle),
+        jnp.where(size < np.inf, size, 0),
+        cap,
+    )
 
 
 def _larger(first: jax.Array, second: jax.Array) -> jax.Array:
@@ -194,7 +196,6 @@ def _back_up(
     return bounds, choices, fall, rise, work
 
 
-@jax.jit
 def _advance(
     model: Buffers, rule: Rule, bounds: jax.Array, choices: jax.Array, cursor: Cursor
 ) -> tuple[jax.Array, jax.Array, Cursor]:

@@ -82,7 +82,8 @@ class Undiscounted(Algorithm):
             exact=jnp.bool_(False),
             gains=jnp.zeros(process.num_states, bool),
             # Loops that pay nothing positive lose, and with a goal they do not matter.
-            loses=~(structure.doomed & (context.rewards.highest > 0)).any() | (self.goal is not None),
+            loses=~(structure.doomed & (context.rewards.highest > 0)).any()
+            | (self.goal is not None),
             duration=zero + 1,
             futile=jnp.int32(0),
             steps=jnp.int32(0),

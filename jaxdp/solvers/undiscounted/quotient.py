@@ -83,7 +83,10 @@ def analyse(process: Process, goal: Array | None) -> tuple[Structure, Plan]:
 
 def _best_state(scores: Array, label: Array) -> tuple[Array, Array]:
     """``[S]``: the highest score in each state's component, and a state that has it."""
-    top, states = gather(scores.at[label].max(scores), label), jnp.arange(len(label), dtype=np.int32)
+    top, states = (
+        gather(scores.at[label].max(scores), label),
+        jnp.arange(len(label), dtype=np.int32),
+    )
     best = jnp.zeros_like(states).at[label].max(jnp.where(scores == top, states, 0))
     return top, gather(best, label)
 
