@@ -53,7 +53,8 @@ def earned(model, policy, ends, must_end):
     for via, state in itertools.product(ahead, ahead):
         if via in ahead[state]:
             ahead[state] |= ahead[via]
-    values, signs = {state: Fraction(ends[state]) for state in ahead if state not in chain}, {}
+    values = {s: -INF if ends[s] == -INF else Fraction(ends[s]) for s in ahead if s not in chain}
+    signs = {}
     for state in chain:
         if all(state in ahead[other] for other in ahead[state]):
             pays = any(chain[other][0] for other in ahead[state])

@@ -64,16 +64,20 @@ FINITE = {
     "gain now, pay later": (model([go(0), go(1, 1)], [go(END, -2)]), [0, -2]),
     "a losing loop with a prize": (model([go(1, 2), go(END)], [go(0, -3), go(END)]), [2, 0]),
     "an avoidable penalty": (model([go(END, -1e10), go(1, 1e-3)], [go(END, 1e-3)]), [2e-3]),
+    "only loses": (model([go(END)], [go(1, -1)]), [0, -np.inf]),
+    "loses on balance": (model([go(1, 1)], [go(0, -3)]), [-np.inf, -np.inf]),
+    "an avoidable trap": (
+        model([(-1, {1: 0.5, END: 0.5}), go(END, -3)], [go(1, -1)], [go(2, -1), rarely(0, 0.5)]),
+        [-3, -np.inf, -1.5],
+    ),
     "nothing to earn": (model(), [0]),
 }
-# The model, and a state whose value is infinite.
+# The model, and a state that can gain for ever.
 UNBOUNDED = {
     "pays for ever": (model([go(END)], [go(END, 9), go(1, 1e-3)]), 1, np.inf),
     "pays on balance": (model([go(1, 3), go(END)], [go(0, -1), go(END)]), 0, np.inf),
     "pays in a trap": (model([go(1, 3)], [go(0, -1)]), 0, np.inf),
     "pays beyond a free loop": (model([go(1)], [go(0), go(2, 1)], [go(0)]), 2, np.inf),
-    "only loses": (model([go(END)], [go(1, -1)]), 1, -np.inf),
-    "loses on balance": (model([go(1, 1)], [go(0, -3)]), 1, -np.inf),
 }
 UNDEFINED = {"oscillates": (model([go(1, 1)], [go(0, -1)]),)}
 NAMED = FINITE | UNBOUNDED | UNDEFINED
@@ -113,7 +117,8 @@ def batch():
     p, r = random_models(rng)
     every = np.array(list(itertools.product(range(ACTIONS), repeat=STATES)))
     exact = reference.effective(p, r, episodic=True)
-    best = total_rewards(p[:, None], r[:, None], every).astype(float).sum(-1).argmax(1)
+    totals = total_rewards(p[:, None], r[:, None], every).astype(float)
+    best = np.where(np.isfinite(totals).any(1, keepdims=True), totals, 0).sum(-1).argmax(1)
     optimum = total_rewards(*exact, every[best])
     for (one, pays), *_ in NAMED.values():
         p, r = np.concatenate([p, one[None]]), np.concatenate([r, pays[None]])
@@ -129,14 +134,15 @@ def solved(name, start=0.0, limit=10**6, tol=None):
 def assert_sound(solution, members=slice(RANDOM)):
     _, p, r, optimum = batch()
     bound, values = solution.error_bound[members], solution.values[members]
-    finite = np.isfinite(optimum).all(-1)
-    assert np.isinf(bound[~finite]).all()
+    finite, proved = np.isfinite(optimum), np.isfinite(bound)
+    assert (np.isfinite(values) == finite)[proved].all()
     earned = total_rewards(
         *reference.effective(p[members], r[members], episodic=True), solution.policy[members]
     )
-    optimum, slack = optimum[finite], 1e-15 * abs(optimum[finite]).max(-1)
-    assert (abs(values[finite] - optimum).max(-1) <= bound[finite] + slack).all()
-    assert ((optimum - earned[finite]).max(-1) <= 2 * bound[finite] + slack).all()
+    optimum, values, earned = (np.where(finite, x, 0) for x in (optimum, values, earned))
+    slack = 1e-15 * abs(optimum).max(-1)
+    assert (abs(values - optimum).max(-1) <= bound + slack).all()
+    assert ((optimum - earned).max(-1) <= 2 * bound + slack).all()
 
 
 @pytest.mark.parametrize("name", SOLVERS)
@@ -150,10 +156,7 @@ def test_bound_holds_at_every_stage(name):
             assert_sound(solved(name, start, limit))
         solution = solved(name, start)
         assert_sound(solution)
-        expected = np.where(finite, Status.CONVERGED, Status.UNBOUNDED)
-        np.testing.assert_array_equal(solution.status[:RANDOM], expected)
-        infinite = np.isinf(solution.values[:RANDOM])
-        np.testing.assert_array_equal(solution.values[:RANDOM][infinite], optimum[infinite])
+        assert solution.converged[:RANDOM].all()
     impossible = solved(name, tol=1e-300)
     assert_sound(impossible)
     assert impossible.iterations.max() < 2000
@@ -211,9 +214,10 @@ def test_theta_returns_the_plain_iterate_with_a_true_bound():
         assert solution.values[NUMBER[case], state] == value, case
 
     values, met = np.zeros(solution.values.shape), np.zeros(len(p), bool)
+    plain = solution.converged & np.isfinite(solution.values).all(-1)
     for sweep in range(1, 40):
         values, old = (r + np.einsum("msat,mt->msa", p, values)).max(-1), values
-        now = ~met & (abs(values - old).max(-1) < 1e-3) & solution.converged
+        now = ~met & (abs(values - old).max(-1) < 1e-3) & plain
         np.testing.assert_array_equal(solution.iterations[now], sweep)
         np.testing.assert_allclose(solution.values[now], values[now], 1e-9)
         met |= now
@@ -239,23 +243,38 @@ def tables(mdp):
     return reference.effective(p + (p.sum(-1, keepdims=True) == 0), r, **masks)
 
 
-def test_textbook_optima_are_earned():
+# A limit on iterations keeps a small model in the loop that traced models use.
+BOTH_PATHS = pytest.mark.parametrize("limit", [None, 10**6])
+
+
+def test_every_member_along_its_graph():
+    mdp = batch()[0]
+    solution, looped = jaxdp.solve(mdp, throw=False), solved("solve")
+    assert_sound(solution)
+    np.testing.assert_array_equal(solution.status, looped.status)
+    named = slice(RANDOM, RANDOM + len(FINITE))
+    np.testing.assert_allclose(solution.values[named], looped.values[named], 1e-6, 1e-6)
+
+
+@BOTH_PATHS
+def test_textbook_optima_are_earned(limit):
     lake = problems.grid_world(["SFFF", "FHFH", "FFFH", "HFFG"], slip=2 / 3, discount=1.0)
     models = [problems.gambler(min_stake=0), lake, problems.shortest_path_grid()]
     rows, columns = np.divmod(np.arange(16), 4)
     expected = [([25, 50, 75], [0.16, 0.4, 0.64]), ([0], [14 / 17]), (range(16), -rows - columns)]
-    solution = jaxdp.solve(jaxdp.stack([mdp.to_dense() for mdp in models]))
+    solution = jaxdp.solve(jaxdp.stack([mdp.to_dense() for mdp in models]), max_iterations=limit)
     for member, (mdp, (states, values)) in enumerate(zip(models, expected, strict=True)):
         earned = total_rewards(*tables(mdp), solution.policy[member, : mdp.num_states])
         np.testing.assert_allclose(solution.values[member, states], values, atol=1e-6)
         np.testing.assert_allclose(earned[states].astype(float), values, atol=1e-6)
 
 
-def test_a_lake_on_which_tied_actions_dawdle_matches_a_linear_program():
+@BOTH_PATHS
+def test_a_lake_on_which_tied_actions_dawdle_matches_a_linear_program(limit):
     cells = np.where(np.random.default_rng(1).random((20, 20)) < 0.1, "H", ".")
     cells[-1, -1] = "G"
     mdp = problems.grid_world(cells, slip=2 / 3, discount=1.0, sparse=True)
-    solution = jaxdp.solve(mdp)
+    solution = jaxdp.solve(mdp, max_iterations=limit)
     p, r = tables(mdp)
     gaps = (p - np.eye(400)[:, None]).reshape(-1, 400).astype(float)
     tight = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10}
@@ -264,7 +283,8 @@ def test_a_lake_on_which_tied_actions_dawdle_matches_a_linear_program():
     np.testing.assert_allclose(total_rewards(p, r, solution.policy).astype(float), least, atol=2e-6)
 
 
-def test_a_long_random_walk_as_a_function():
+@BOTH_PATHS
+def test_a_long_random_walk_as_a_function(limit):
     size = 2100  # too many states to factorise
 
     def step(state, action, params):
@@ -272,7 +292,7 @@ def test_a_long_random_walk_as_a_function():
         return successors, jnp.full(2, params), -1.0 - action
 
     mdp = jaxdp.FunctionMDP(step, size, 2, 1.0, np.float64(0.5), terminal=lambda s, _: s == 0)
-    solution, states = jaxdp.solve(mdp), np.arange(size)
+    solution, states = jaxdp.solve(mdp, max_iterations=limit), np.arange(size)
     assert abs(solution.values + states * (2 * size - 1 - states)).max() <= solution.error_bound < 1
 
 
@@ -286,4 +306,4 @@ def test_float32_and_mixed_discounts_under_jit_and_vmap():
 
     found = jax.jit(jax.vmap(values))(p, r, np.float32([1, 0.5, 0.5, 1, 1]))
     np.testing.assert_allclose(found[:3], [[1, 0], [-2, 0], [0, -2]], atol=1e-4)
-    assert np.isnan(found[3:]).all()
+    assert found[3].tolist() == [0, -np.inf] and np.isnan(found[4]).all()

@@ -120,7 +120,7 @@ def distances(
 
 
 def sure_distances(process: Process, actions: Array, goals: Array) -> tuple[Array, Array]:
-    """The `distances` by policies that are sure to arrive or end, and the ``actions`` that they use.
+    """The `distances` by policies that are sure to arrive or end, and the ``actions`` they use.
 
     Each round gives up the states that cannot arrive, and the actions that risk them.
     """

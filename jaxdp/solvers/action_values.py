@@ -2,6 +2,9 @@
 
 from typing import Any, Unpack
 
+import jax.numpy as jnp
+import numpy as np
+
 from jaxdp.arrays import Array
 from jaxdp.axes import pytree
 from jaxdp.bellman.backup import action_values, finite
@@ -59,7 +62,11 @@ class WithActionValues(Wrapper):
 
     def answer(self, context: Wrapped, iterate: Any) -> dict[str, Array]:
         fields = super().answer(context, iterate)
-        return {**fields, "q": action_values(context.process, fields["values"])}
+        process, values = context.process, fields["values"]
+        lost = values == -np.inf  # as dead ends are at γ = 1
+        values, marks = jnp.where(lost, 0, values), lost.astype(np.float32)
+        risky = process.pairs.to_table(process.map_blocks(lambda b: b.highest(marks) > 0), False)
+        return {**fields, "q": jnp.where(risky, -np.inf, action_values(process, values))}
 
     def derived(self, process: Process, values: Array) -> dict[str, Array]:
         return {**super().derived(process, values), "q": finite(action_values(process, values))}

@@ -20,8 +20,9 @@ from jaxdp.solvers.undiscounted.reaching import Reaching
 def reach_probability(
     mdp: MDP, goal: Any, avoid: Any = None, minimize: bool = False, **options: Unpack[Options]
 ) -> Solution:
-    """The best or worst chance of reaching ``goal``: the least solution of v = max_a P v, v(goal) = 1.
+    """The best or worst chance of reaching ``goal``.
 
+    It is the least solution of v = max_a P v, or of v = min_a P v, that is 1 on the goal.
     Rewards and the discount play no part, but forbidden actions stay forbidden. An episode that
     ends anywhere else has missed the goal.
 

@@ -127,17 +127,22 @@ class Chain:
         middle[live] = yield from self.factors.total(
             rewards, middle[live], lambda totals, states: bonus.of(abs(totals)) / 8
         )
-        if directly:
-            of_inputs = 2 * EPSILON * (3 * self.moves.nnz + 8 * len(live))
-            size = paid + self._paid(abs(middle) + radius)
-            margin = 3 * (self.factors.accuracy + of_inputs) * size + 1e-300
-        else:
+        radius[live] = 0
+        # The margin depends on the radius, which matters only where that is not small.
+        for _ in range(2):
             size = (paid + self.moves @ (abs(middle) + radius)) / self.leaving
-            margin = rounding(np.diff(self.moves.indptr), size, 1 / self.leaving)
-            margin = self.leaving * (margin + 1.5 * bonus.of(size))
-        radius[live] = yield from self.factors.total(
-            spread + margin, radius[live], lambda totals, states: bonus.of(size[states]) / 8
-        )
+            if directly:
+                share = self.factors.accuracy + 2 * EPSILON * (3 * self.moves.nnz + 8 * len(live))
+                margin = 3 * share * (paid + self._paid(abs(middle) + radius)) + 1e-300
+            else:
+                margin = rounding(np.diff(self.moves.indptr), size, 1 / self.leaving)
+                margin = self.leaving * (margin + 1.5 * bonus.of(size))
+            noise = bonus.of(size) / 8
+            radius[live] = yield from self.factors.total(
+                spread + margin, radius[live], lambda totals, states, noise=noise: noise[states]
+            )
+            if (radius[live] < size / 64).all():
+                break
         bounds = bounds.copy()
         bounds[live, 0], bounds[live, 1] = (middle - radius)[live], (middle + radius)[live]
         return bounds

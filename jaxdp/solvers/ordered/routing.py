@@ -67,6 +67,8 @@ def _can_list(mdp: MDP, options: Options) -> bool:
         return False
     if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(mdp)):
         return False
+    if any(getattr(mdp, name, None) is not None for name in ("then", "discount_per")):
+        return False
     if isinstance(mdp, FunctionMDP):
         return math.prod(mdp.batch_shape) * mdp.sweep_entries <= _MOST_ENTRIES
     return isinstance(mdp.transition_storage, Dense | Padded | Compressed)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdp.chains.components import Graph, Work, grouped, reaching, sparse, strong_components
+from jaxdp.solution import Status
 from jaxdp.solvers.ordered.improvement import Outcome
 from jaxdp.solvers.ordered.loops import solve_loops
 from jaxdp.solvers.ordered.sweeps import EPSILON, LARGEST, Bonus, Buffers, Rule, sweep
-from jaxdp.solution import Status
 
 # A slow component takes the next cyclic ones along, up to this many states or this share of
 # all. Many small ones then share the fixed costs of policy iteration.

@@ -1,0 +1,142 @@
+"""Reaching a goal, dead ends and relative errors, through the public functions."""
+
+import functools
+import itertools
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxdp
+from jaxdp import Status, problems
+from tests import reference
+from tests.test_ordered import earned
+
+STATES, ACTIONS, MEMBERS = 5, 2, 40
+# A limit on iterations keeps a small model in the loop that traced models use.
+BOTH_PATHS = pytest.mark.parametrize("limit", [None, 10**6])
+
+
+@functools.cache
+def tables():
+    """Rows that leak, loops that are free, forbidden actions, and two random masks."""
+    rng, shape = np.random.default_rng(5), (MEMBERS, STATES, ACTIONS)
+    p, r = reference.random_tables(1, (MEMBERS,), STATES, ACTIONS, rng.integers(1, 3, (*shape, 1)))
+    p *= np.where(rng.random(shape) < 0.1, 0.5, 1)[..., None]
+    r = -abs(r) * (rng.random(shape) < 0.5)
+    r[..., 1][rng.random(shape[:2]) < 0.2] = -np.inf
+    return p, r, rng.random(shape[:2]) < 0.25, rng.random(shape[:2]) < 0.15
+
+
+def assert_optimal(solution, sign, rewards, terminal, ends, must_end):
+    """Against every policy in exact fractions. ``ends`` includes a state for leaks."""
+    for member, (p, r) in enumerate(zip(tables()[0], rewards, strict=True)):
+        model = [[] for _ in range(STATES + 1)]
+        for state, action in np.argwhere(np.isfinite(r) & ~terminal[member, :, None]):
+            row = {t: Fraction(x) for t, x in enumerate(p[state, action]) if x}
+            leak = {STATES: 1 - sum(row.values())} if sum(row.values()) < 0.9 else {}
+            model[state].append((r[state, action], row | leak))
+        totals = functools.partial(earned, model, ends=ends[member], must_end=must_end)
+        policies = itertools.product(*(range(max(1, len(actions))) for actions in model))
+        best = np.max([totals(policy)[0][:-1] for policy in policies], 0)
+        values, bound = sign * solution.values[member], Fraction(solution.error_bound[member])
+        for value, exact, got in zip(
+            values, best, totals(solution.policy[member])[0], strict=False
+        ):
+            if exact == -np.inf:
+                assert value == exact
+            else:
+                assert abs(Fraction(value) - exact) <= bound and exact - got <= 2 * bound
+
+
+@BOTH_PATHS
+@pytest.mark.parametrize("sign", [1, -1])
+def test_reach_probability_against_exact_fractions(sign, limit):
+    p, r, goal, avoid = tables()
+    mdp = jaxdp.DenseMDP(p, -r, 0.5, episodic=True, minimize=True)
+    solution = jaxdp.reach_probability(mdp, goal, avoid, sign < 0, max_iterations=limit)
+    ends = np.pad(sign * goal, [(0, 0), (0, 1)]).tolist()
+    assert_optimal(solution, sign, np.where(np.isinf(r), r, 0), goal | avoid, ends, False)
+
+
+@BOTH_PATHS
+def test_shortest_path_against_exact_fractions(limit):
+    p, r, goal, terminal = tables()
+    mdp = jaxdp.DenseMDP(p, -r, 0.5, terminal=terminal, episodic=True, minimize=True)
+    solution = jaxdp.shortest_path(mdp, goal, max_iterations=limit)
+    assert 0.2 < np.isinf(solution.values).mean() < 0.8
+    ends = np.where(np.pad(goal, [(0, 0), (0, 1)]), 0, -np.inf)
+    assert_optimal(solution, -1, r, goal | terminal, ends, True)
+
+
+def walk(size, up):
+    """A step down or up, until state 0."""
+    xp = jnp if isinstance(up, jax.Array) else np
+    successors = (np.arange(size)[:, None, None] + [-1, 1]).clip(0, size - 1)
+    chances = xp.broadcast_to(xp.array([1 - up, up]), (size, 1, 2))
+    return jaxdp.SparseMDP(successors, chances, [[-1]] * size, 1.0, terminal=np.arange(size) == 0)
+
+
+def test_rtol_proves_the_digits_of_a_tiny_chance():
+    solution = jaxdp.reach_probability(walk(50, 1 / 3), np.arange(50) == 49, rtol=[1e-6, 1e-10])
+    exact = (2.0 ** np.arange(50) - 1) / (2.0**49 - 1)
+    assert exact[1] < 2e-15
+    np.testing.assert_allclose(solution.values[0], exact, rtol=1e-6)
+    np.testing.assert_allclose(solution.values[1], exact, rtol=1e-10)
+
+
+@pytest.mark.parametrize("discount", [0.0, 0.3, 0.999])
+def test_rtol_with_a_discount_and_a_stochastic_policy(discount):
+    p, r = reference.random_tables(2, (), 6, 3, 2)
+    mdp, policy = jaxdp.DenseMDP(p, abs(r), discount), np.full((6, 3), 1 / 3)
+    exact = np.linalg.solve(np.eye(6) - discount * p.mean(1), abs(r).mean(1))
+    np.testing.assert_allclose(jaxdp.evaluate_policy(mdp, policy, rtol=1e-9).values, exact, 1e-9)
+    best = jaxdp.solve(mdp, rtol=1e-9).values
+    np.testing.assert_allclose((abs(r) + discount * p @ best).max(1), best, 2e-9)
+
+
+def test_rtol_is_refused_where_it_cannot_be_proved():
+    with pytest.raises(ValueError, match="pass tol instead"):
+        jaxdp.value_iteration(problems.forest(), rtol=1e-6)
+
+
+def test_the_derivative_of_a_chance_under_jit():
+    def chance(up):
+        return jaxdp.reach_probability(walk(3, up), [False, False, True]).values[1]
+
+    value, slope = jax.jit(jax.value_and_grad(chance))(0.3)
+    np.testing.assert_allclose([value, slope], [0.3, 1], 1e-4)
+
+
+def test_action_values_and_policies_that_risk_a_dead_end():
+    start, goal, trap = [[0, 1, 0], [0, 0.5, 0.5]], [[0, 1, 0]] * 2, [[0, 0, 1]] * 2
+    mdp = jaxdp.DenseMDP([start, goal, trap], [[-3, -1], [0, 0], [-1, -1]], 1.0)
+    np.testing.assert_allclose(jaxdp.q_value_iteration(mdp).q[0], [-3, -np.inf])
+    assert jaxdp.evaluate_policy(mdp, [1, 0, 0]).values.tolist() == [-np.inf, 0, -np.inf]
+
+
+@pytest.mark.parametrize(("dtype", "chance"), [(np.float32, 1e-39), (np.float64, 1e-310)])
+def test_a_subnormal_chance_is_a_way_to_the_goal(dtype, chance):
+    p, r = np.array([[[1, chance]], [[0, 1]]], dtype), np.array([[[0, 1]], [[0, 0]]], dtype)
+    mdp = jaxdp.DenseMDP(p, r, 1.0, terminal=[False, True], reward_per="transition")
+    solution = jaxdp.solve(mdp)
+    assert abs(solution.values[0] - 1) <= solution.error_bound < 1e-6
+    if dtype == np.float64:
+        looped = jaxdp.solve(mdp, max_iterations=100, throw=False)
+        assert not abs(looped.values[0] - 1) > looped.error_bound
+
+
+def test_a_time_limit_leaves_a_policy_and_no_false_bound():
+    mdp = walk(6000, 0.4)
+    with pytest.warns(RuntimeWarning, match="ran out of time"):
+        solution = jaxdp.solve(mdp, time_limit=0)
+    assert solution.status == Status.TIME_LIMIT and solution.error_bound == np.inf
+    assert not solution.policy.any()
+    np.testing.assert_allclose(jaxdp.value_iteration(mdp).values[:100], -5 * np.arange(100))
+
+
+def test_a_goal_must_be_a_mask():
+    with pytest.raises(ValueError, match="goal must be a mask"):
+        jaxdp.shortest_path(walk(3, 0.5), [2])
