@@ -136,11 +136,16 @@ def as_array(name: str, value: Any) -> Array:
     return array
 
 
+def misalignment(array: np.ndarray) -> int:
+    """How many entries lie before the first address from which XLA could adopt the array."""
+    return -array.ctypes.data % _ALIGNMENT // array.itemsize
+
+
 def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An array that `adopt` can hand to JAX without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
+    start = misalignment(memory)
     return memory[start : start + size].view(dtype).reshape(shape)
 
 

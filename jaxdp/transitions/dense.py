@@ -42,9 +42,13 @@ class Dense(Transitions):
 
     @property
     def costs(self) -> Costs:
-        states, actions, width = self.table_shape
-        backup = states * actions * width / GATHER_COST
-        return Costs(backup, backup if self.shared else states * width / (2 * GATHER_COST))
+        costs = self.costs_for(self.table_shape)
+        return Costs(costs.backup, costs.backup) if self.shared else costs
+
+    @staticmethod
+    def costs_for(shape: tuple[int, ...]) -> Costs:
+        states, actions, width = shape
+        return Costs(states * actions * width / GATHER_COST, states * width / (2 * GATHER_COST))
 
     @property
     def fits_kernel(self) -> bool:
