@@ -174,6 +174,20 @@ def adopt(array: Any) -> Any:
     if array is None or isinstance(array, jax.Array):
         return array
     refuse_after_fork()
+    if not array.shape:
+        return _scalar(array.dtype, array.tobytes())
+    if array.size > _CHUNK_ENTRIES and misalignment(array):  # JAX would copy it on one core
+        array = private_copy(array, array.dtype)
+    return _put_on_host(array)
+
+
+@functools.lru_cache(256)
+def _scalar(dtype: np.dtype, data: bytes) -> jax.Array:
+    """A loop over small models would spend a third of its time handing JAX the same scalars."""
+    return _put_on_host(np.frombuffer(data, dtype).reshape(()))
+
+
+def _put_on_host(array: np.ndarray) -> jax.Array:
     with (
         jax.core.eval_context(),
         jax.enable_x64(True),

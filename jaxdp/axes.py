@@ -31,7 +31,7 @@ def static(**options: Any) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass that JAX can trace."""
     cls = dataclasses.dataclass(frozen=True, eq=False)(cls)
-    arrays = [name for name, _ in _array_fields(cls)]
+    arrays = [name for name, _ in _array_fields(cls)]  # type: ignore[arg-type]
     fixed = [field.name for field in dataclasses.fields(cls) if field.name not in arrays]  # type: ignore[arg-type]
     keys = [*map(jax.tree_util.GetAttrKey, arrays)]
 
@@ -54,7 +54,7 @@ def pytree(cls: type[T]) -> type[T]:
 
 
 @functools.cache
-def _array_fields(cls: type) -> list[tuple[str, Any]]:
+def _array_fields(cls: Any) -> list[tuple[str, Any]]:
     fields = (field for field in dataclasses.fields(cls) if not field.metadata.get("static"))
     return [(field.name, field.metadata.get("axes", "")) for field in fields]
 
@@ -68,7 +68,7 @@ def member_axes(tree: Any, names: Any = "") -> list[str]:
     if hasattr(tree, "member_axes"):
         return tree.member_axes()
     if dataclasses.is_dataclass(tree):
-        fields = _array_fields(type(tree))
+        fields = _array_fields(type(tree))  # type: ignore[arg-type]
         return [each for name, own in fields for each in member_axes(getattr(tree, name), own)]
     parts = tree if isinstance(tree, list | tuple) else jax.tree.leaves(tree)
     return [each for part in parts for each in member_axes(part, names)]

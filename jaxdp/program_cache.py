@@ -86,9 +86,8 @@ def _load(path: Path, key: bytes, device: Any) -> Any:
         path.touch()
     if b"lapack_" in payload:  # JAX links LAPACK only when it lowers a call to it
         jax.jit(jax.lax.linalg.lu).lower(np.eye(1, dtype=np.float32))
-    return serialize_executable.deserialize_and_load(
-        *pickle.loads(payload), device.client, [device]
-    )
+    program, takes, gives = pickle.loads(payload)
+    return serialize_executable.deserialize_and_load(program, takes, gives, device.client, [device])
 
 
 def _evict(directory: Path) -> None:

@@ -49,7 +49,7 @@ def call(function: Callable[..., T], static: tuple, *arguments: Any, options: tu
         if program.run is None:
 
             def flat(*leaves: Any) -> T:
-                return function(*static, *structure.unflatten(leaves))
+                return function(*static, *jax.tree.unflatten(structure, leaves))
 
             flat.__name__ = function.__name__.strip("_")
             jitted = jax.jit(flat, compiler_options=None if inline else dict(options))

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import jaxdp
 from jaxdp import DenseMDP, FunctionMDP, SparseMDP
+from jaxdp.arrays import empty
 
 PAY = np.ones((3, 1))
 BUILDERS = {
@@ -93,13 +94,21 @@ def test_float32_near_a_discount_of_one_is_finished_in_float64():
     assert_allclose(jaxdp.solve(narrow).values, gain * 1e9, rtol=1e-4)
 
 
-def test_arrays_are_borrowed_only_if_they_need_no_change():
-    table = np.full((300, 2, 300), 1 / 300)
+@pytest.mark.parametrize("lost", [0, 6])
+def test_a_large_table_is_borrowed_unless_it_needs_a_change(lost):
+    rng = np.random.default_rng(0)
+    table = empty((730 * 4 * 730 + 8,), np.float64)[8 - lost :][: 730 * 4 * 730].reshape(
+        730, 4, 730
+    )
+    table[...], rewards = rng.dirichlet(np.ones(730), (730, 4)), rng.random((730, 4))
+    rewards[-1, -1] = 2
+    mdp = DenseMDP(table, rewards, 0.9, copy=False)
+    assert any(np.shares_memory(np.asarray(leaf), table) for leaf in jax.tree.leaves(mdp))
+    solution = jaxdp.solve(mdp)
+    assert_allclose((rewards + 0.9 * table @ solution.values).max(1), solution.values, atol=1e-6)
+    assert (mdp.transitions == table).all()
     before = (off := table * (1 + 1e-9)).copy()
-    for given in table, off:
-        mdp = DenseMDP(given, np.ones((300, 2)), 0.5, copy=False)
-        assert_allclose(jaxdp.solve(mdp).values, 2)
-        assert_allclose(mdp.transitions, table, rtol=1e-14)
+    assert_allclose(DenseMDP(off, rewards, 0.9, copy=False).transitions, table, rtol=1e-13)
     assert (off == before).all()
 
 

@@ -3,7 +3,6 @@
 The time from the user's arrays to the answer, beside the best alternative, on three variants each.
 """
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +11,6 @@ from statistics import median
 
 import numpy as np
 
-import jaxdp
 from benchmarks.cases import Case, full_rows, garnet
 from benchmarks.peers import Setting, mpi
 from benchmarks.race import Options, against_peer, fastest, race, race_scripts
@@ -119,11 +117,8 @@ def run(name: str, workload: Workload, options: Options, **keywords: bool) -> di
 
 def jobs(options: Options) -> dict[str, Callable[[], dict]]:
     found = {name: partial(run, name, workload, options) for name, workload in WORKLOADS.items()}
-    if "copy" in inspect.signature(jaxdp.DenseMDP).parameters:
-        name = "dense-large-no-copy"
-        found[name] = partial(
-            run, name, WORKLOADS["dense-large"], replace(options, variants=1), copy=False
-        )
+    name, once = "dense-large-no-copy", replace(options, variants=1)
+    found[name] = partial(run, name, WORKLOADS["dense-large"], once, copy=False)
     return found
 
 

@@ -9,6 +9,7 @@ from jaxdp.models.dense import DenseMDP
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.table import TableMDP
 from jaxdp.models.validation import check_fits
+from jaxdp.transitions.borrowed import Borrowed
 from jaxdp.transitions.compressed import Compressed
 from jaxdp.transitions.dense import Dense
 from jaxdp.transitions.packing import pack, take_columns, unpack
@@ -16,6 +17,7 @@ from jaxdp.transitions.padded import Padded
 
 
 def to_sparse(mdp: TableMDP) -> SparseMDP:
+    mdp = to_dense(mdp) if isinstance(mdp.transition_storage, Borrowed) else mdp
     storage = mdp.transition_storage
     if isinstance(storage, Padded | Compressed):
         return mdp if isinstance(mdp, SparseMDP) else mdp._as(SparseMDP, storage)
@@ -41,6 +43,9 @@ def to_dense(mdp: TableMDP) -> DenseMDP:
     storage, size = mdp.transition_storage, mdp.num_states
     if isinstance(storage, Dense):
         return mdp if isinstance(mdp, DenseMDP) else mdp._as(DenseMDP, storage)
+    if isinstance(storage, Borrowed):
+        with precision_of(mdp.dtype):
+            return mdp._as(DenseMDP, Dense(storage.matrix(size)))
     by_transition = mdp.reward_per == "transition"
     members = math.prod(mdp.batch_shape if by_transition else storage.batch_shape)
     each = mdp.dtype.itemsize * (1 + by_transition)

@@ -8,12 +8,15 @@ from jaxdp.arrays import Array, adopt, as_array, for_user
 from jaxdp.models.normalise import Reading, normalise
 from jaxdp.models.table import Rows, TableMDP
 from jaxdp.models.validation import describe_row, entry, explain_row
+from jaxdp.transitions.borrowed import borrow
 from jaxdp.transitions.dense import GATHER_COST, Dense
 from jaxdp.transitions.packing import pack
 from jaxdp.transitions.padded import Padded
 
 # Smaller tables stay dense, so that all of one shape can be stacked and share compiled programs.
 _LEAST_PACKED = 1 << 16
+# Below this size a copy takes less time than borrowing does.
+_LEAST_BORROWED = 1 << 21
 
 
 class DenseMDP(TableMDP):
@@ -63,7 +66,8 @@ class DenseMDP(TableMDP):
             packed = pack(table, size // GATHER_COST)
         if packed is None:
             probabilities, kinds, terms = normalise(table, reading)
-            storage: Any = Dense(adopt(probabilities))
+            lies = probabilities is table and table.ndim == 3 and table.size >= _LEAST_BORROWED
+            storage: Any = borrow(table) if lies and packs else Dense(adopt(probabilities))
         else:
             probabilities, kinds, terms = normalise(packed[1], reading._replace(copy=False))
             storage = Padded(adopt(packed[0]), adopt(probabilities))

@@ -175,6 +175,7 @@ def normalise_in_jax(rows: Array, dtype: Any, episodic: bool, source: Any) -> tu
     negligible = (rows < 0) & (rows >= -remainder_error(source))
     rows = (rows - jax.lax.stop_gradient(jnp.where(negligible, rows, 0))).astype(dtype)
     fixed = jax.lax.stop_gradient(rows)
+    sound: Any
     if rows.shape[-1] <= 32:
         mass, sound = fused_sum(jnp.where(fixed >= 0, fixed, jnp.nan)), True
     else:  # added pairwise, or the rounding would exceed what is forgiven

@@ -109,7 +109,7 @@ def _in_one_form(models: Sequence[Any], widen: bool) -> list[Any]:
     if not all(isinstance(model, DenseMDP) for model in models):
         traced = any(isinstance(model, DenseMDP) and is_traced(model) for model in models)
         models = [model.to_dense() if traced else model.to_sparse() for model in models]
-    elif any(isinstance(m._transitions, Dense) or m.reward_per == "transition" for m in models):
+    elif any(m._transitions.entry_axes == "SAT" or m.reward_per == "transition" for m in models):
         models = [model.to_dense() for model in models]
     if widen:
         models = [
@@ -219,7 +219,7 @@ def _joined(
             else leaf
             for leaf, own in zip(leaves, shapes, strict=True)
         ]
-        shape, share = tuple(map(lengths.get, names)), name not in ("_discount", "_complement")
+        shape, share = tuple(lengths[x] for x in names), name not in ("_discount", "_complement")
         fields[name] = join(leaves, shape, batch, padding, share=share)
     episodic = any(model.episodic for model in models)
     return first._with(**fields, _transitions=storage, episodic=episodic)
@@ -231,12 +231,12 @@ def _stack_listings(models: Sequence[Any], sizes: tuple[int, ...]) -> MDP:
     count, entries = math.prod(batch), []
     for number, model in enumerate(models):
         listing = entries_of(model._transitions, batch=batch)
-        pairs, *columns = listing.entries()[:3]
+        pairs, *rest = listing.entries()[:3]
         member, *pair = np.unravel_index(pairs, (count, *listing.shape[-2:]))
         places = np.ravel_multi_index(
             (number * count + member, *pair), (len(models) * count, states, actions)
         )
-        entries.append((places, *columns))
+        entries.append((places, *rest))
     shape = len(models), *batch, states, actions
     listing = Listing.of_entries(shape, *map(np.concatenate, zip(*entries, strict=True)))
     # The other fields are joined as tables, beside a storage of one entry a row.

@@ -111,7 +111,8 @@ class Batch:
         """A member's position in a leaf that is shared along some batch axes."""
         if own == self.shape:
             return number
-        position, stride = 0, 1
+        position: Any = 0
+        stride = 1
         for size, own_size in zip(reversed(self.shape), reversed(own), strict=False):
             number, coordinate = number // size, number % size
             if own_size > 1:

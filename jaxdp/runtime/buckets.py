@@ -67,4 +67,4 @@ def _grown(problem: Problem, states: int, actions: int) -> Problem:
         return np.pad(leaf, [(0, {"S": states, "A": actions}.get(x, n) - n) for x, n in sizes])
 
     leaves, structure = jax.tree.flatten(problem)
-    return structure.unflatten(map(grow, leaves, member_axes(problem)))
+    return jax.tree.unflatten(structure, map(grow, leaves, member_axes(problem)))

@@ -233,8 +233,10 @@ class Driver:
     def restore(self, saved: dict[str, np.ndarray]) -> None:
         """Members go by their numbers, so they can resume on other cores or devices."""
         self._solution = Solution(**{name: saved[name] for name in _FIELDS if name in saved})
-        for schedule, *flags, started in itertools.product(self._queues, *[(False, True)] * 3):
-            name = _name(stage := Stage(*flags), started)
+        either = False, True
+        stages = itertools.starmap(Stage, itertools.product(either, either))
+        for schedule, stage, started in itertools.product(self._queues, stages, either):
+            name = _name(stage, started)
             _, members, rows = np.intersect1d(
                 schedule.numbers, saved.get(name, ()), return_indices=True
             )

@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxdp.arrays import Array
-from jaxdp.axes import pytree, static
+from jaxdp.axes import member_axes, pytree, static
 from jaxdp.models.base import MDP
 from jaxdp.runtime.batch import Batch
 from jaxdp.transitions.pairs import Pairs
@@ -29,7 +29,10 @@ _WHOLE = PartitionSpec()
 def _divided_axis(mdp: MDP) -> str:
     """States, or for compressed rows their entries, whose partial sums the compiler then adds."""
     storage = mdp.transition_storage
-    return "S" if storage is None else storage.entry_axes[0]
+    if storage is None:
+        return "S"
+    axis = storage.entry_axes[0]
+    return axis if any(names[:1] == axis for names in member_axes(storage)) else "none"
 
 
 def divided_leaves(batch: Batch) -> list[bool]:

@@ -69,7 +69,7 @@ class Slice:
         if saved is None:
             state = run.start()
         else:
-            state = jax.tree.structure(jax.eval_shape(run.start)).unflatten(saved)
+            state = jax.tree.unflatten(jax.tree.structure(jax.eval_shape(run.start)), saved)
 
         advance: Any = run.advance
         if self.launch_bound and not _has_open_loop(run, state):

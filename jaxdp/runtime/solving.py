@@ -26,6 +26,8 @@ def solve_from_host(batch: Batch, options: Options, identity: Callable[[], str])
     deadline, checkpoint = Deadline(options.get("time_limit")), None
     header: dict[str, str] = {}
     if (path := options.get("checkpoint")) is not None:
+        if jax.process_count() > 1 and _spans_processes(batch, options):
+            raise ValueError("checkpoint does not work for a solve that spans several processes")
         checkpoint = Checkpoint(path, ("solver checkpoint",))
         # The states that are stored mean something only to this code, on a model padded as this is.
         layout = batch.mdp.num_states, batch.mdp.sweep_entries, batch.axes
@@ -35,8 +37,6 @@ def solve_from_host(batch: Batch, options: Options, identity: Callable[[], str])
 
     with outside_any_mesh():
         placement = Placement.of(batch, read_devices(options.get("devices")))
-        if checkpoint and placement.spans_processes:
-            raise ValueError("checkpoint does not work for a solve that spans several processes")
         driver = Driver(batch, placement, bool(checkpoint) or deadline.remaining < np.inf)
         if checkpoint and checkpoint.saved:
             driver.restore(checkpoint.saved)
@@ -62,6 +62,11 @@ def solve_from_host(batch: Batch, options: Options, identity: Callable[[], str])
                 return driver.run(deadline, attend)
             finally:
                 save()
+
+
+def _spans_processes(batch: Batch, options: Options) -> bool:
+    with outside_any_mesh():
+        return Placement.of(batch, read_devices(options.get("devices"))).spans_processes
 
 
 def _taking_up(checkpoint: Checkpoint, header: dict[str, str], batch: Batch) -> Batch:

@@ -69,7 +69,7 @@ class InPlace(NamedTuple):
     values: Array
     resume: Array  # where the next sweep starts
     shift: Array
-    count: Array
+    number: Array  # of steps so far
 
 
 @pytree
@@ -98,7 +98,7 @@ class InPlaceIteration(Algorithm):
 
     def step(self, context: Context, iterate: InPlace, target: Array) -> tuple[InPlace, Progress]:
         process = context.process
-        values = self.sweep(process, iterate.resume, iterate.count)
+        values = self.sweep(process, iterate.resume, iterate.number)
         backed_up = backup(process, values)
         proof = bracket(process, context.summary, backed_up, backed_up - values)
         progress = context.progress(proof, 4.0)._replace(residual=proof.change.magnitude)
@@ -114,7 +114,7 @@ class InPlaceIteration(Algorithm):
         # Half a backup damps the oscillation that rounding sustains on a periodic chain.
         noisy = (proof.change.magnitude <= proof.rounding) & (self.theta is None)
         resume = jnp.where(noisy, values + (backed_up - values) / 2, values)
-        return InPlace(values, resume, proof.shift, iterate.count + 1), progress
+        return InPlace(values, resume, proof.shift, iterate.number + 1), progress
 
     def answer(self, context: Context, iterate: InPlace) -> dict[str, Array]:
         backed_up, policy = greedy(context.process, iterate.values)

@@ -79,7 +79,7 @@ def _checked(process: Process, plan: "RealTime", progress: Progress) -> Progress
 class Search(NamedTuple):
     walk: Walk
     proved: Array  # the values that the latest backup examined
-    count: Array
+    number: Array  # of steps so far
     noisy_steps: Array  # spent at the level of rounding, since a state was last reached
 
 
@@ -108,7 +108,7 @@ class RealTime(Algorithm):
 
     def step(self, context: Context, iterate: Search, target: Array) -> tuple[Search, Progress]:
         process, complement = context.process, context.process.constants.complement
-        walk = _simulate(process, self, iterate.walk, iterate.count)
+        walk = _simulate(process, self, iterate.walk, iterate.number)
         values, visited = walk.values, walk.visited
         backed_up, policy = greedy(process, values)
         change = backed_up - values
@@ -135,7 +135,7 @@ class RealTime(Algorithm):
         # Half steps damp the oscillation that rounding sustains on a periodic chain.
         following = jnp.where(noisy, values + change / 2, backed_up)
         walk = Walk(jnp.where(matters, following, values), reached, walk.positions)
-        iterate = Search(walk, values, iterate.count + 1, noisy_steps)
+        iterate = Search(walk, values, iterate.number + 1, noisy_steps)
         return iterate, _checked(process, self, progress)
 
     def answer(self, context: Context, iterate: Search) -> dict[str, Array]:

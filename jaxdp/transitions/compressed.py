@@ -102,8 +102,11 @@ class Compressed(Transitions):
 
     def restrict(self, actions: Array) -> Transitions:
         pairs, states = self.layout, jnp.arange(len(actions), dtype=np.int32)
-        listed = isinstance(pairs, ListedPairs)
-        rows = pairs.positions(actions) if listed else pairs.number(states, actions)
+        rows = (
+            pairs.positions(actions)
+            if isinstance(pairs, ListedPairs)
+            else pairs.number(states, actions)
+        )
         tables = self.successors, self.probabilities
         if self.starts is None:
             return Padded(*(gather(table, rows)[:, None] for table in tables))
@@ -156,10 +159,11 @@ class _Spans(Transitions):
         groups = self.first[..., None] + jnp.arange(self.source.longest, dtype=np.int32)
         inside = (groups < self.last[..., None])[..., None]
         tables = self.source.successors, self.source.probabilities
-        return tuple(
+        successors, probabilities = (
             jnp.where(inside, gather(table, groups), 0).reshape(self.table_shape)
             for table in tables
         )
+        return successors, probabilities
 
     def expect(self, values: Array) -> Array:
         source = self.source
@@ -169,7 +173,7 @@ class _Spans(Transitions):
             return total + sparse_product(*row, values)
 
         zero, spans = jnp.zeros((), values.dtype), (self.first.ravel(), self.last.ravel())
-        return lax.map(lambda span: lax.fori_loop(*span, add, zero), spans).reshape(
+        return lax.map(lambda span: lax.fori_loop(span[0], span[1], add, zero), spans).reshape(
             self.first.shape
         )
 

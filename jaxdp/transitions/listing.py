@@ -191,7 +191,7 @@ def all_outcomes(transitions: Transitions) -> tuple[Array, Array]:
             return transitions.outcomes()
     leaves, structure = jax.tree.flatten(transitions)
     named = zip(leaves, member_axes(transitions), strict=True)
-    outcomes = lambda *leaves: structure.unflatten(leaves).outcomes()  # noqa: E731
+    outcomes = lambda *leaves: jax.tree.unflatten(structure, leaves).outcomes()  # noqa: E731
     for _ in shape:
         outcomes = jax.vmap(outcomes)
     with jax.enable_x64(True):

@@ -22,7 +22,7 @@ def pack(dense: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray] | None:
 
     def work(part: slice) -> int:
         block = source[part]
-        found = np.flatnonzero(block != 0)
+        found = _non_zeros(block) if 10 * width < size else np.flatnonzero(block != 0)
         entries, count = block.take(found), len(block)
         targets = [table[part].reshape(-1) for table in (columns, values)]
         if found.size == count * width:
@@ -45,6 +45,16 @@ def pack(dense: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray] | None:
             return tuple(table.reshape(*dense.shape[:-1], width) for table in (columns, values))
         width = longest
     return None
+
+
+def _non_zeros(block: np.ndarray) -> np.ndarray:
+    """``flatnonzero``, which is twice as slow below a tenth, as it then branches on each entry."""
+    mask = np.zeros(-(-block.size // 4) * 4, bool)
+    np.not_equal(block, 0, out=mask[: block.size].reshape(block.shape))
+    fours = mask.view(np.uint32)
+    occupied = np.flatnonzero(fours != 0)
+    found = np.flatnonzero(fours.take(occupied).view(bool))
+    return (occupied.take(found >> 2) << 2) + (found & 3)
 
 
 def unpack(columns: Array, values: Array, size: int) -> Array:

@@ -49,8 +49,8 @@ class Stencil(Padded):
 
     def restrict(self, actions: Array) -> Transitions:
         diagonals = jax.tree.map(lambda each: lax.select_n(actions, *each)[None], self.diagonals)
-        tables = (choose(table, actions) for table in self.outcomes())
-        return Stencil(*tables, self.offsets, diagonals)
+        successors, probabilities = (choose(table, actions) for table in self.outcomes())
+        return Stencil(successors, probabilities, self.offsets, diagonals)
 
     def propagator(self, weights: Array, dtype: Any) -> Operator:
         ready = self.diagonals if dtype == np.float32 else None
