@@ -91,13 +91,20 @@ def _present(fields: Entries) -> Entries:
 def _pack_labels(labels: Labels | None) -> Entries:
     if labels is None:
         return {}
-    return {"state_labels": _to_json(labels.states), "action_labels": _to_json(labels.actions)}
+    entries = {"state_labels": _to_json(labels.states), "action_labels": _to_json(labels.actions)}
+    if not labels.masks:
+        return entries
+    return entries | {"mask_names": _to_json(labels.masks), "masks": [*labels.masks.values()]}
 
 
 def _pop_labels(entries: Entries) -> Labels | None:
     if "state_labels" not in entries:
         return None
-    return Labels(_from_json(entries.pop("state_labels")), _from_json(entries.pop("action_labels")))
+    states, actions = (_from_json(entries.pop(f"{axis}_labels")) for axis in ("state", "action"))
+    if "masks" not in entries:
+        return Labels(states, actions)
+    names: list[Any] = _from_json(entries.pop("mask_names"))
+    return Labels(states, actions, dict(zip(names, entries.pop("masks"), strict=True)))
 
 
 _KINDS: dict[str, tuple[type, Callable[[Any], Entries], Callable[[Entries], Any]]] = {

@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import sys
+import types
 import unicodedata
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,17 +19,32 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Labels:
-    """``states[s]`` names state number s, and ``actions[a]`` names action number a."""
+    """``states[s]`` names state number s, and ``actions[a]`` names action number a.
+
+    ``masks`` names sets of states, such as a model checker's goals: each is booleans ``[S]``. They
+    play no part in whether two labellings are equal.
+    """
 
     states: tuple[Hashable, ...]
     actions: tuple[Hashable, ...]
 
-    def __init__(self, states: Iterable[Hashable], actions: Iterable[Hashable]) -> None:
+    def __init__(
+        self,
+        states: Iterable[Hashable],
+        actions: Iterable[Hashable],
+        masks: Mapping[str, ArrayLike] | None = None,
+    ) -> None:
         for field, given in (("states", states), ("actions", actions)):
             names = tuple(given.tolist() if hasattr(given, "tolist") else given)
             if len(set(names)) < len(names):
                 raise ValueError(f"two {field} have the same label")
             object.__setattr__(self, field, names)
+        if masks:
+            object.__setattr__(self, "_masks", checked_masks(masks, len(self.states)))
+
+    @property
+    def masks(self) -> Mapping[str, np.ndarray]:
+        return types.MappingProxyType(self.__dict__.get("_masks", {}))
 
     def check_sizes(self, num_states: int, num_actions: int) -> None:
         if (len(self.states), len(self.actions)) != (num_states, num_actions):
@@ -38,6 +54,21 @@ class Labels:
 
     def __repr__(self) -> str:
         return f"Labels({len(self.states)} states, {len(self.actions)} actions)"
+
+
+def checked_masks(masks: Mapping[str, ArrayLike], num_states: int) -> dict[str, np.ndarray]:
+    """Copies that cannot be changed."""
+    copies = {name: np.array(mask) for name, mask in masks.items()}
+    for name, mask in copies.items():
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"the name of a mask is text, not {name!r}")
+        if mask.dtype != bool or mask.shape != (num_states,):
+            raise ValueError(
+                f"the mask {name!r} has dtype {mask.dtype} and shape {mask.shape}, but must be "
+                f"{num_states} booleans, one for each state"
+            )
+        mask.flags.writeable = False
+    return copies
 
 
 def normal_form(label: Hashable) -> Hashable:
