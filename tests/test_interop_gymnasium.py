@@ -219,3 +219,20 @@ def test_a_pickled_environment_continues_in_full_precision(leaky):
     env = jaxdp.to_gymnasium(leaky.replace(rewards=np.full((2, 2), 0.1)), start=1)
     env.reset(seed=0)
     assert pickle.loads(pickle.dumps(env)).step(1)[:3] == (1, 0.1, False)
+
+
+def test_a_minimised_model_pays_minus_its_cost_from_a_labelled_start():
+    def outcomes(state):
+        return (
+            {"go": [(0.5, "far", 2.0), (0.5, "near", 3.0)]}
+            if state == "far"
+            else {"go": [(1, "far", 7.0)]}
+        )
+
+    mdp = jaxdp.from_successors("far", outcomes, 0.9, minimize=True)
+    for start in "near", {"near": 1.0}:
+        env = jaxdp.to_gymnasium(mdp, start)
+        assert env.reset(seed=0)[0] == 1
+        assert {env.step(0)[:2] for _ in range(30)} == {(0, -7), (0, -2), (1, -3)}
+    with pytest.raises(ValueError, match="names the state 'neer'"):
+        jaxdp.to_gymnasium(mdp, "neer")

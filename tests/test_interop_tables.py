@@ -324,3 +324,24 @@ def test_a_log_is_checked_by_its_own_labels():
     with pytest.raises(ValueError, match=r"state 30 has no .* terminal=~feasible.any\(1\)"):
         counts.to_mdp(0.9, feasible=feasible)
     assert counts.to_mdp(0.9, feasible=feasible, terminal=~feasible.any(1)).num_states == 3
+
+
+def test_an_episode_that_was_cut_short_did_not_end():
+    log = read(
+        "state,action,reward,next_state,done,TimeLimit.truncated\na,go,1,a,1,1\na,go,1,a,1,0"
+    )
+    for options, going_on in ({}, 0.5), ({"ended": "done"}, 0):
+        mdp = jaxdp.interop.experience_from_table(log, **options).to_mdp(0.5)
+        assert np.asarray(mdp.to_dense().transitions).sum() == going_on
+
+
+@pytest.mark.parametrize("twin", ["1.0", 1])
+def test_a_log_with_one_number_in_two_spellings_is_refused(twin):
+    log = pd.DataFrame({"state": ["1", "1"], "action": "go", "next_state": ["1", twin]})
+    with pytest.raises(ValueError, match="the table also has '1'"):
+        jaxdp.interop.experience_from_table(log)
+
+
+def test_a_state_that_only_leads_to_a_terminal_one_is_not_terminal():
+    table = read("state,action,next_state,probability,done\na,go,goal,100%,true")
+    assert np.asarray(jaxdp.from_table(table, 1.0, terminal="goal").terminal).tolist() == [0, 1]

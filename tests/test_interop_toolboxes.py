@@ -145,3 +145,18 @@ def test_costs_are_minimised(form):
 def test_quantecon_forbids_with_minus_infinity_even_among_costs():
     mdp = jaxdp.from_quantecon(types.SimpleNamespace(**PRODUCT, beta=0.5), minimize=True)
     assert jaxdp.value_iteration(mdp).policy.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("layout", ["stacked", "by action", "pairs"])
+def test_from_scipy_takes_a_sparse_reward_for_each_transition(layout):
+    def matrix(table):
+        rows = sparse.csr_array(table.transpose(1, 0, 2).reshape(6, 3))
+        layouts = {"stacked": rows, "by action": [*map(sparse.coo_array, table)]}
+        return layouts.get(layout, rows[::-1])
+
+    pairs = {"states": [2, 2, 1, 1, 0, 0], "actions": [1, 0] * 3} if layout == "pairs" else {}
+    # One possible transition has no stored reward, and impossible ones have some.
+    paid = np.where(np.arange(18).reshape(2, 3, 3) == 1, 0, BY_TRANSITION)
+    mdp = jaxdp.SparseMDP.from_scipy(matrix(FOREST), matrix(paid), 0.9, **pairs)
+    assert mdp.reward_per == "transition"
+    np.testing.assert_allclose(jaxdp.q_values(mdp, np.zeros(3)), (FOREST * paid).sum(-1).T)

@@ -14,7 +14,9 @@ _FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _WITH_COMMA = r"[-+]?[\d.]*,[\d.,]+"
 
 # Headers that are read without being named, once case and punctuation are taken out.
+REWARD_HEADERS = "reward", "rewards", "cost", "costs"
 _ENDING = re.compile(r"(is|has)?(episode)?(ended|terminal|terminated?|termination|done)s?(flag)?")
+_CUT_SHORT = re.compile(r"(info)?(is|was)?(timelimit)?(truncated|truncation|timeout|timedout)s?")
 # Words that suggest an ending without saying for certain which way the flag points.
 _LIKE_AN_ENDING = re.compile(
     r"(episode)?end(s|ed|ing)?|(not?|is)?dones?|(non|not|is)?termin\w*|terms?|finish\w*|final|"
@@ -50,16 +52,19 @@ class Columns:
                 positions[role] = position
         others = [i for i in range(frame.shape[1]) if i not in positions.values()]
         unread = frame.iloc[:, others]
-        self.has_costs = any(_plain(name) in ("cost", "costs") for name in unread.columns)
+        self.has_costs = any(plain(name) in ("cost", "costs") for name in unread.columns)
         self.holds_costs = False
         if wanted["reward"] is None:
-            for header in ("reward", "rewards", "cost", "costs"):
+            for header in REWARD_HEADERS:
                 if (position := _position(unread, header)) is not None:
                     positions["reward"] = others[position]
                     self.holds_costs = header.startswith("cost")
                     break
         if wanted["ended"] is None and (position := _ending(unread)) is not None:
             positions["ended"] = others[position]
+            cuts = [i for i in others if _CUT_SHORT.fullmatch(plain(frame.columns[i]))]
+            if cuts and "done" in plain(unread.columns[position]):
+                positions["truncated"] = cuts[0]
         self._unread = frame.iloc[:, [i for i in others if i not in positions.values()]]
         self._headers = {role: frame.columns[position] for role, position in positions.items()}
         self._cells = {role: _tidy(frame.iloc[:, position]) for role, position in positions.items()}
@@ -98,7 +103,7 @@ class Columns:
                     "a second header, leave it out, for instance with skiprows=[1] in read_csv"
                 )
         stray = (action.isna() & reached.isna()).to_numpy().copy()
-        if re.fullmatch(r"(grand)?(total|sum)s?", _plain(state.iloc[-1])):
+        if re.fullmatch(r"(grand)?(total|sum)s?", plain(state.iloc[-1])):
             stray[-1] |= _is_alone(state, -1) and _is_alone(action, -1) and _is_alone(reached, -1)
         for position in np.flatnonzero(stray)[:1]:
             raise ValueError(
@@ -207,7 +212,7 @@ class Columns:
         return [spelled.get(label, label) for label in labels]
 
 
-def _plain(header: Hashable) -> str:
+def plain(header: Hashable) -> str:
     """'Next State', 'next-state' and 'nextState' are one header."""
     return re.sub(r"[\W_]", "", str(normal_form(header))).casefold()
 
@@ -215,7 +220,7 @@ def _plain(header: Hashable) -> str:
 def _position(frame: Any, header: Hashable) -> int | None:
     headers = list(frame.columns)
     found = [i for i, name in enumerate(headers) if name == header] or [
-        i for i, name in enumerate(headers) if _plain(name) == _plain(header)
+        i for i, name in enumerate(headers) if plain(name) == plain(header)
     ]
     if not found:
         return None
@@ -230,11 +235,11 @@ def _position(frame: Any, header: Hashable) -> int | None:
 def _ending(frame: Any) -> int | None:
     """The position of the column that marks endings. Ignoring it would let episodes run on."""
     headers = list(frame.columns)
-    usual = [i for i, name in enumerate(headers) if _ENDING.fullmatch(_plain(name))]
+    usual = [i for i, name in enumerate(headers) if _ENDING.fullmatch(plain(name))]
     flags = {i: _as_flags(_tidy(frame.iloc[:, i])) for i in usual}
     usual = [i for i in usual if not np.isnan(flags[i]).all()] or usual
     # Beside another flag, "done" also covers the episodes that were only cut short.
-    usual = [i for i in usual if "done" not in _plain(headers[i])] or usual
+    usual = [i for i in usual if "done" not in plain(headers[i])] or usual
     for i in usual[1:]:
         if not np.array_equal(flags[usual[0]], flags[i], equal_nan=True):
             raise ValueError(
@@ -275,9 +280,9 @@ def _missing(frame: Any, role: str, header: Hashable) -> ValueError:
     headers, top = list(frame.columns), frame.head(20).reset_index()
     hint = f"name the right one with {role}=..."
     for separator in ";\t|,":
-        if any(_plain(header) in map(_plain, str(name).split(separator)) for name in headers):
+        if any(plain(header) in map(plain, str(name).split(separator)) for name in headers):
             hint = f"read the file with sep={separator!r}"
-    if any(_plain(cell) == _plain(header) for cell in top.to_numpy(object).flat):
+    if any(plain(cell) == plain(header) for cell in top.to_numpy(object).flat):
         hint = "the header seems to be further down, so read the file with skiprows=..."
     shown = ", ".join(map(repr, headers[:12])) + (", ..." if len(headers) > 12 else "")
     return ValueError(f"the table has no column {header!r}, only {shown}; {hint}")
@@ -308,7 +313,9 @@ def _restore(cells: Any) -> Any:
 
 
 def _number(cell: Any) -> float:
+    if isinstance(cell, str):
+        cell = re.sub(r"\s*%$", "e-2", cell.replace("\N{MINUS SIGN}", "-"))
     try:
-        return float(cell.replace("\N{MINUS SIGN}", "-") if isinstance(cell, str) else cell)
+        return float(cell)
     except (TypeError, ValueError):
         return np.nan

@@ -18,7 +18,7 @@ from jaxdp.models import MDP
 class ModelEnv(gymnasium.Env):
     """See `to_gymnasium`."""
 
-    def __init__(self, mdp: MDP, start: Array | None) -> None:
+    def __init__(self, mdp: MDP, start: Any) -> None:
         if mdp.batch_shape:
             raise ValueError(
                 f"an environment needs one model, not a batch of shape {mdp.batch_shape}; "

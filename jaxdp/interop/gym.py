@@ -77,14 +77,16 @@ def from_gymnasium(
     return build_model(outcomes, terminal, max(counts), discount, minimize)
 
 
-def to_gymnasium(mdp: MDP, start: Array | None = None) -> "gymnasium.Env":
+def to_gymnasium(mdp: MDP, start: Any = None) -> "gymnasium.Env":
     """A Gymnasium environment that steps through a model without batch axes.
 
     Observations and actions are their numbers. ``info["action_mask"]``, ``[A]``, marks the allowed
     actions; the first allowed one stands in for any other, and ``info["action"]`` is the one taken.
+    Agents maximise, so a model that minimises pays minus its cost.
 
     Args:
-        start: the first state, or a distribution ``[S]``; by default any that is not terminal.
+        start: the first state, by number or label, or a distribution ``[S]`` or
+            ``{label: probability}``; by default any state that is not terminal.
     """
     from jaxdp.interop.environment import ModelEnv
 

@@ -1,6 +1,7 @@
 """Models and logged experience from pandas tables whose states and actions have names."""
 
 import collections
+import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -84,6 +85,9 @@ def from_table(
     faulty, sums = faulty_sums(outcomes, len(labels.actions))
     faulty = np.flatnonzero(live)[faulty]
     over = declared | outcomes.terminal(len(declared))
+    over[outcomes.states[declared[outcomes.successors]]] = (
+        False  # or it would never reach that goal
+    )
     stuck = ~over
     stuck[states] = False
     if inferred:
@@ -172,6 +176,8 @@ def _steps(
     columns.refuse_stray_rows()
     action_labels, (actions,) = columns.numbered("action")
     ends = columns.flags("ended") if "ended" in columns else np.zeros(len(actions), bool)
+    if "truncated" in columns:  # "done" is also true where an episode was only cut short
+        ends = ends & ~columns.flags("truncated")
     columns.allow_blanks("next_state", ends)
     state_labels, (states, successors) = columns.numbered("state", "next_state")
     successors = np.where(successors < 0, states, successors)
@@ -194,16 +200,15 @@ def _refuse_twins(
     uses: Mapping[str, np.ndarray],
     suspect: np.ndarray | None = None,
 ) -> None:
-    """'Low' beside 'low' may be a slip that splits one state or action in two.
+    """'Low' beside 'low', or '1.0' beside 1, may be a slip that splits one label in two.
 
     ``uses`` holds each column that has these labels, as positions among them.
     """
-    if suspect is not None and not suspect.any():
+    if (suspect is not None and not suspect.any()) or str not in set(map(type, labels)):
         return
     spellings = collections.defaultdict(list)
     for number, label in enumerate(labels):
-        if isinstance(label, str):
-            spellings[_folded(label)].append(number)
+        spellings[_folded(label)].append(number)
     for twins in spellings.values():
         if len(twins) > 1 and (suspect is None or suspect[twins].any()):
             counts = np.bincount(np.concatenate([*uses.values()]), minlength=len(labels))
@@ -218,7 +223,7 @@ def _refuse_twins(
 
 
 def _folded(label: Hashable) -> str:
-    return str(normal_form(label)).casefold()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(normal_form(label)).casefold())
 
 
 def _mask(states: Sequence[Hashable], chosen: Any) -> np.ndarray:
