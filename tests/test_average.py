@@ -140,7 +140,7 @@ def test_gamblers_ruin_as_a_function_under_jit_and_vmap(monkeypatch):
     mdp = jaxdp.FunctionMDP(lambda state, action, _: ruin(state, action, 4), 5, 2, 1.0)
     times = np.float32([1, 2])[:, None, None] * np.ones((5, 2), np.float32)
     solve = jax.jit(jax.vmap(lambda t: jaxdp.relative_value_iteration(mdp, durations=t)))
-    solution = solve(times)
+    solution = jax.device_get(solve(times))
     # v1 = v3 / 2 by the long stride, v2 = (v1 + v3) / 2 and v3 = (v2 + 1) / 2 by the short one.
     expected = np.array([0, 0.4, 0.6, 0.8, 1]) / [[1], [2]]
     assert (abs(solution.gains - expected).max(-1) <= solution.error_bound).all()

@@ -138,7 +138,9 @@ class ImplicitSteps(Algorithm):
             chain = altered(chain, Changes(factors=(discounts / most)[:, None]))
         # Only with one discount and one class is the slowest part of the solution a constant.
         deflate = context.summary.closed & (clock.durations is None and self.label is None)
-        rhs = discounts * durations * self._centred(context, residual)
+        # The low end is near the policy's gain, so the values drift little over the horizon.
+        drift = jnp.where(context.summary.closed, self._range(context, residual).low, 0)
+        rhs = discounts * durations * process.zero_terminal(residual - drift)
         return newton_step(chain, deflate, rhs, goal * clock.shortest)
 
     def step(

@@ -22,7 +22,7 @@ from jaxdp.transitions.process import Process, is_stochastic
 
 class Iterate(NamedTuple):
     common: ImplicitStep
-    differ: Array  # it is proved that no one gain will do
+    wanted: Array  # whether the gains must now be found class by class
     separate: Gains
     separated: Array  # whether ``separate`` has been found
 
@@ -69,17 +69,23 @@ class RelativeValueIteration(Algorithm):
     def step(self, prepared: Prepared, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
         steps, context = prepared
         common, progress = steps.step(context, iterate.common, target)
+        error, rounding = progress.error, progress.rounding
         # Gains that differ by less than the tolerance are as good as one.
-        suspect = common.slow & (target > 0) & (progress.error > target) & ~iterate.separated
+        suspect = common.slow & (target > 0) & (error > target) & ~iterate.separated
         budget = common.horizon / steps.clock.shortest
-        differ = run_if(suspect, lambda _: gains_differ(context, common.latest, budget), suspect)
+        wanted = run_if(suspect, lambda _: gains_differ(context, common.latest, budget), suspect)
+        if (dtype := context.process.dtype) == np.float64:  # float32 is widened first
+            # Rounding may stem from the huge h of states that are left very seldom.
+            tolerance = context.settings.tolerance(progress.scale, rounding, dtype)
+            stuck = (error <= 8 * rounding) & (rounding >= tolerance) & ~iterate.separated
+            wanted, error = wanted | stuck, jnp.where(stuck, jnp.maximum(error, rounding), error)
 
         separate, done = iterate.separate, iterate.separated
         bound = _one_gain(context, separate)[1]
         # No further step can lower that bound, which is what `Progress` calls rounding.
-        return iterate._replace(common=common, differ=differ), progress._replace(
-            error=jnp.where(done, 0, progress.error),
-            rounding=jnp.where(done, bound, progress.rounding),
+        return iterate._replace(common=common, wanted=wanted), progress._replace(
+            error=jnp.where(done, 0, error),
+            rounding=jnp.where(done, bound, rounding),
             scale=jnp.where(
                 done, jnp.fmax(abs(separate.gains).max(), common.reward_scale), progress.scale
             ),
@@ -90,7 +96,7 @@ class RelativeValueIteration(Algorithm):
         )
 
     def needs_fallback(self, iterate: Iterate) -> Array:
-        return iterate.differ
+        return iterate.wanted
 
     def fallback(self, prepared: Prepared, iterate: Iterate) -> tuple[Iterate, Array]:
         steps, (process, _, settings) = prepared
@@ -102,8 +108,8 @@ class RelativeValueIteration(Algorithm):
         def solve(_: Gains) -> Gains:
             return solve_by_classes(process, steps.clock, parts)
 
-        separate = run_if(iterate.differ, solve, iterate.separate)
-        done = iterate.separated | iterate.differ
+        separate = run_if(iterate.wanted, solve, iterate.separate)
+        done = iterate.separated | iterate.wanted
         return Iterate(iterate.common, jnp.bool_(False), separate, done), jnp.float32(0)
 
     def answer(self, prepared: Prepared, iterate: Iterate) -> dict[str, Array]:
