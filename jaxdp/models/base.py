@@ -18,11 +18,13 @@ from jaxdp.arrays import (
     precision_of,
 )
 from jaxdp.axes import batch_part
+from jaxdp.models.kronecker import Kronecker, as_given
 from jaxdp.models.labels import Labels
 from jaxdp.models.validation import common_batch_shape, describe_member, first
 from jaxdp.transitions.interface import Transitions
 from jaxdp.transitions.pairs import Pairs
 from jaxdp.transitions.process import Process
+from jaxdp.transitions.product import Shocks
 
 if TYPE_CHECKING:
     from jaxdp.models.dense import DenseMDP
@@ -149,6 +151,23 @@ class MDP(abc.ABC):
     def transition_storage(self) -> Transitions | None:
         """None if transitions are computed when they are needed."""
         return None
+
+    @property
+    def shocks(self) -> Shocks | None:
+        """`then`, as the model holds it."""
+        return None
+
+    @property
+    def then(self) -> list[Kronecker] | None:
+        """What takes post-decision states to states, with one matrix in each stage."""
+        return as_given(self.shocks)
+
+    def with_one_discount(self) -> Self:
+        """For a question in which the discount plays no part: an equal model but for that."""
+        return self
+
+    def require_one_discount(self, name: str) -> None:  # noqa: B027
+        """Refuse a model whose discount varies, on behalf of the function ``name``."""
 
     def sharing_rows(self) -> Self | None:
         """If all members can be backed up by one matrix product, the model that does so."""

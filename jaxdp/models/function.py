@@ -24,8 +24,11 @@ from jaxdp.arrays import (
     private_copy,
     tracing,
 )
+from jaxdp.axes import member_axes
 from jaxdp.models.base import MDP
 from jaxdp.models.dense import DenseMDP
+from jaxdp.models.kronecker import layout_of, matrices_of, read_then, shock_batches, then_contents
+from jaxdp.models.members import each_member, member_at
 from jaxdp.models.normalise import distributions
 from jaxdp.models.rule import Outcomes, Rule, trace_rule
 from jaxdp.models.snapshot import Closure, Inputs
@@ -42,7 +45,9 @@ from jaxdp.models.validation import (
     explain_row,
 )
 from jaxdp.transitions.generated import block_starts, block_states, generate, map_states
+from jaxdp.transitions.interface import cast
 from jaxdp.transitions.process import Process
+from jaxdp.transitions.product import Shocks
 from jaxdp.transitions.reductions import SHORT_AXIS, fused_argmax, fused_max, gather
 
 T = TypeVar("T")
@@ -57,13 +62,14 @@ class FunctionMDP(MDP):
     Args:
         step: ``step(state, action, params)`` returns ``successors[K]``, ``probabilities[K]`` and
             the reward, a scalar or ``[K]``.
-        discount: ``[...]``, from 0 to 1.
+        discount: ``[...]``, from 0 to 1. The default, 1, means no discounting.
         params: a pytree of numbers and arrays. It is traced, so new values never recompile.
         terminal: ``terminal(state, params)``, whether the episode is over.
         feasible: ``feasible(state, action, params)``, whether the action is allowed.
         episodic: whether a row may sum to less than 1, the remainder ending the episode.
         batch_axes: how many leading axes of each leaf of ``params`` are batch axes: one number,
             or a pytree of them that is a prefix of ``params``. Batch axes broadcast.
+        then: as in `SparseMDP`. With it, ``step`` returns post-decision states.
         minimize, normalize: as in `DenseMDP`.
 
     Example:
@@ -73,10 +79,11 @@ class FunctionMDP(MDP):
         FunctionMDP(states=10, actions=2, discount=0.9, float64)
     """
 
-    _ARRAYS = ("_params", "_discount", "_complement")
+    _ARRAYS = ("_params", "_shocks", "_discount", "_complement")
     _STATIC = ("_rule", "_ranks", "maybe_undiscounted")
 
     _params: Inputs
+    _shocks: Shocks | None
     _rule: Rule
     #: For each leaf of `_params`, how many trailing axes belong to one member.
     _ranks: tuple[int, ...]
@@ -86,13 +93,14 @@ class FunctionMDP(MDP):
         step: Callable[[Array, Array, Any], tuple[Array, Array, Array]],
         num_states: int,
         num_actions: int,
-        discount: ArrayLike,
+        discount: ArrayLike = 1.0,
         params: Any = None,
         *,
         terminal: Callable[[Array, Any], Array] | None = None,
         feasible: Callable[[Array, Array, Any], Array] | None = None,
         episodic: bool = False,
         batch_axes: Any = 0,
+        then: Any = None,
         minimize: bool = False,
         normalize: bool = False,
     ) -> None:
@@ -103,7 +111,7 @@ class FunctionMDP(MDP):
                 raise ValueError(f"{name} must be a function, not {type(function).__name__}")
         num_states = check_num_states(_size("num_states", num_states))
         num_actions = _size("num_actions", num_actions)
-        dtype = float_dtype(*jax.tree.leaves(params))
+        dtype = float_dtype(*jax.tree.leaves(params), *matrices_of(then))
         with precision_of(dtype):
             self._set_params(params, batch_axes, dtype)
             types = self._member_types().params
@@ -112,6 +120,10 @@ class FunctionMDP(MDP):
             )
             slack = math.inf if normalize else 0.0
             rule = dataclasses.replace(rule, minimize=bool(minimize), slack=slack)
+            self._set(_shocks=(shocks := read_then(then, num_states, dtype, normalize)))
+            if shocks is not None:
+                layout = layout_of(shocks)
+                rule = dataclasses.replace(rule, targets=shocks.shape[0], shock_layout=layout)
             self._set_captured(rule, captured)
             self._set_own_discount(discount, dtype)
             if tracing():
@@ -159,7 +171,7 @@ class FunctionMDP(MDP):
         return {
             jax.tree_util.keystr(path).removeprefix("."): leaf.shape[: leaf.ndim - rank]
             for (path, leaf), rank in named
-        }
+        } | shock_batches(self._shocks)
 
     def _member_types(self) -> Any:
         leaves, structure = jax.tree.flatten(self._params)
@@ -181,7 +193,7 @@ class FunctionMDP(MDP):
     def _explain(self, member: tuple[int, ...], state: int) -> None:
         """Raise for this state, unless its probabilities were only rounded when written."""
         rule, states = self._rule, jnp.array([state], jnp.int32)
-        params = _member(self._params, self._ranks, member)
+        params = member_at(self._params, self._ranks, member)
         found = jax.tree.map(np.asarray, rule.for_pairs(lambda found: found, params, states, None))
         rewards = np.asarray(rule.payoffs(params, states, None, self.dtype)[0])
         # With finite rewards, only a faulty row can make a payoff NaN.
@@ -202,7 +214,7 @@ class FunctionMDP(MDP):
 
         def row_error(at: tuple[int, ...]) -> ValueError:
             row = found.probabilities[at], found.successors[at]
-            return explain_row("step's row", describe_row(place(at)), *row, rule.num_states)
+            return explain_row("step's row", describe_row(place(at)), *row, rule.num_successors)
 
         check_usable(
             self.signed(rewards), kinds, None, None, row_error, place, minimize=rule.minimize
@@ -226,17 +238,23 @@ class FunctionMDP(MDP):
 
     @property
     def sweep_entries(self) -> int:
-        return self.num_states * self.num_actions * self._rule.distinct
+        rows = self.num_states * self.num_actions * self._rule.distinct
+        return rows + int(getattr(self._shocks, "cost", 0))
+
+    @property
+    def shocks(self) -> Shocks | None:
+        return self._shocks
 
     @property
     def minimize(self) -> bool:  # type: ignore[override]
         return self._rule.minimize
 
     def member_axes(self) -> list[str]:
-        return ["?" * rank for rank in (*self._ranks, 0, 0)]
+        return [*("?" * rank for rank in self._ranks), *member_axes(self._shocks), "", ""]
 
     def contents(self) -> dict[str, Any]:
         arrays = {f"params_{i}": leaf for i, leaf in enumerate(jax.tree.leaves(self._params))}
+        arrays |= then_contents(self._shocks)
         discount, rule = self._own_discount(self._batches()), self._rule
         return {**arrays, "discount": discount, "step": rule.digest, "portable": rule.portable}
 
@@ -253,6 +271,7 @@ class FunctionMDP(MDP):
             "normalize": rule.slack == math.inf,
             "discount": self._own_discount(batches),
             "params": self.params,
+            "then": self.then,
             "batch_axes": jax.tree.unflatten(
                 structure, [*map(len, batches.values())][: len(leaves)]
             ),
@@ -276,11 +295,19 @@ class FunctionMDP(MDP):
 
     def process(self) -> Process:
         with precision_of(self.dtype):
-            return generate(self._rule, self._params, self._discount, self._complement)
+            return self._generate(self._rule, self._params)
+
+    def _generate(self, rule: Any, params: Any) -> Process:
+        shocks = cast(self._shocks, self.dtype)
+        return generate(rule, params, shocks, self._discount, self._complement)
+
+    def widened(self) -> Self:
+        if self._shocks is None or self.dtype == np.float64:
+            return super().widened()
+        return super().widened()._with(_shocks=self._shocks.widened())
 
     def process_of_part(self, first: Array, size: int) -> Process:
-        rule, params = _PartOfRule(self._rule, size), (self._params, first)
-        return generate(rule, params, self._discount, self._complement)  # type: ignore[arg-type]
+        return self._generate(_PartOfRule(self._rule, size), (self._params, first))
 
     def differentiable_process(self) -> Process:
         """``step`` never sees a forbidden action or a terminal state.
@@ -308,7 +335,7 @@ class FunctionMDP(MDP):
             terminal=None if ends is None else lambda state, params: ends(state, params[0]),
         )
         params = self._params, allowed, used, state_of, action_of
-        return generate(guarded, params, self._discount, self._complement)
+        return self._generate(guarded, params)
 
     def outcome_rewards(self, states: Array, actions: Array, outcomes: Array) -> Array | None:
         if not self._rule.pays_by_outcome:
@@ -320,7 +347,7 @@ class FunctionMDP(MDP):
         return self.signed(drawn.astype(self.dtype))
 
     def to_sparse(self) -> SparseMDP:
-        """The same model as tables, with the K outcomes that ``step`` returns."""
+        """The same model as tables, with the K outcomes that ``step`` returns, and its `then`."""
         rule = self._rule
         each = 4 + self.dtype.itemsize * (1 + rule.pays_by_outcome)
         check_fits("the sparse form", self._row_count() * rule.width * each)
@@ -331,6 +358,7 @@ class FunctionMDP(MDP):
                 found.probabilities,
                 found.rewards,
                 self._own_discount(self._batches()),
+                then=self.then,
                 terminal=ends,
                 feasible=found.feasible,
                 episodic=rule.episodic,
@@ -384,30 +412,6 @@ def _stored_type(name: str, leaf: Array, dtype: np.dtype) -> Any:
     return held
 
 
-def _member(params: Any, ranks: tuple[int, ...], index: tuple[Array, ...]) -> Any:
-    leaves, structure = jax.tree.flatten(params)
-    owns = (leaf.shape[: leaf.ndim - rank] for leaf, rank in zip(leaves, ranks, strict=True))
-    return jax.tree.unflatten(
-        structure,
-        [
-            leaf[
-                tuple(i % size for i, size in zip(index[len(index) - len(own) :], own, strict=True))
-            ]
-            for leaf, own in zip(leaves, owns, strict=True)
-        ],
-    )
-
-
-def _map_members(function: Callable[[Any], T], params: Any, ranks: tuple[int, ...]) -> T:
-    leaves = zip(jax.tree.leaves(params), ranks, strict=True)
-    shape = np.broadcast_shapes(*(leaf.shape[: leaf.ndim - rank] for leaf, rank in leaves))
-    if not shape:
-        return function(params)
-    members = tuple(np.indices(shape, np.int32).reshape(len(shape), -1))
-    results = lax.map(lambda index: function(_member(params, ranks, index)), members)
-    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), results)
-
-
 def _for_each_block(function: Callable[[Array], T], rule: Rule) -> T:
     starts, size = block_starts(rule, rule.num_actions * rule.width)
     if size == rule.num_states:  # spares compiling a loop
@@ -459,7 +463,7 @@ def _first_faults(rule: Rule, ranks: tuple[int, ...], dtype: np.dtype, params: I
     def member(params: Inputs) -> jax.Array:
         return _for_each_block(functools.partial(among, params), rule).min()
 
-    return _map_members(member, params, ranks)
+    return each_member(member, params, ranks)
 
 
 def _tabulate(
@@ -476,4 +480,4 @@ def _tabulate(
             rule.num_actions * rule.width,
         )
 
-    return _map_members(member, params, ranks)
+    return each_member(member, params, ranks)

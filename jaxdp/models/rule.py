@@ -62,6 +62,14 @@ class Rule:
     minimize: bool = False
     #: A row that misses 1 by up to this much is divided by its sum.
     slack: float = 0.0
+    #: How many post-decision states the successors number; 0 if they are states.
+    targets: int = 0
+    #: The sizes and storage of ``then``, so that models with equal rules can be stacked.
+    shock_layout: str = ""
+
+    @property
+    def num_successors(self) -> int:
+        return self.targets or self.num_states
 
     @functools.cached_property
     def digest(self) -> str:
@@ -129,7 +137,7 @@ class Rule:
             successors, (probabilities, _) = found.successors, self._normalised(found, dtype)
             if merge:
                 successors, probabilities = self._merged(successors, probabilities)
-            known = is_state(successors, self.num_states)
+            known = is_state(successors, self.num_successors)
             return Padded(jnp.where(known, successors, 0).astype(jnp.int32), probabilities)
 
         return self.for_pairs(row, params, states, actions)
@@ -147,7 +155,7 @@ class Rule:
                 mean = _average_many if self.width > SHORT_AXIS else _average
                 reward, cancelled = mean(probabilities, reward)
             successors, probabilities = self._merged(found.successors, probabilities)
-            stray = (probabilities > 0) & ~is_state(successors, self.num_states)
+            stray = (probabilities > 0) & ~is_state(successors, self.num_successors)
             invalid = (kind == INVALID) | stray.any()
             reward = jnp.where(invalid & (reward != -jnp.inf), jnp.nan, reward)
             return reward, found.feasible, kind == LEAKING if self.episodic else None, cancelled

@@ -17,6 +17,7 @@ from jaxdp.arrays import (
     precision_of,
     private_copy,
 )
+from jaxdp.models.kronecker import matrices_of, pop_then, read_then, then_contents
 from jaxdp.models.matrices import join_overflow, read_matrices, read_pairs, split_overflow
 from jaxdp.models.normalise import (
     Reading,
@@ -40,6 +41,7 @@ from jaxdp.models.validation import (
 )
 from jaxdp.transitions.listing import Listing, Stored, entries_of, store
 from jaxdp.transitions.padded import Padded
+from jaxdp.transitions.product import followed_by
 
 
 class SparseMDP(TableMDP):
@@ -53,26 +55,30 @@ class SparseMDP(TableMDP):
         rewards: ``[..., S, A]``, or ``[..., S, A, K]`` with ``reward_per="transition"``.
         overflow: ``[..., E, 4]``, further outcomes of the few rows that have more than K, each as
             (state, action, successor, probability).
+        then: makes the successors post-decision states, and takes those to states. It is a matrix
+            ``[..., M, S]`` or a SciPy sparse one whose rows sum to 1, a `Kronecker` product of
+            such matrices, or a list of these that are applied in turn.
 
     Example:
         >>> SparseMDP([[[1]], [[0]]], [[[1.0]], [[1.0]]], rewards=[[0.0], [2.0]], discount=0.5)
         SparseMDP(states=2, actions=1, discount=0.5, float64)
     """
 
-    _DYNAMICS = ("probabilities", "successors", "overflow")
+    _DYNAMICS = ("probabilities", "successors", "overflow", "then")
 
     def __init__(
         self,
         successors: ArrayLike,
         probabilities: ArrayLike,
         rewards: ArrayLike,
-        discount: ArrayLike,
+        discount: ArrayLike = 1.0,
         *,
         terminal: ArrayLike | None = None,
         feasible: ArrayLike | None = None,
         episodic: bool = False,
         reward_per: RewardPer | None = None,
         overflow: ArrayLike | None = None,
+        then: Any = None,
         minimize: bool = False,
         normalize: bool = False,
         copy: bool = True,
@@ -81,7 +87,7 @@ class SparseMDP(TableMDP):
             {"successors": successors, "probabilities": probabilities, "overflow": overflow}
             | {"rewards": rewards, "discount": discount, "terminal": terminal}
             | {"feasible": feasible, "episodic": episodic, "reward_per": reward_per}
-            | {"minimize": minimize, "normalize": normalize, "copy": copy}
+            | {"minimize": minimize, "normalize": normalize, "copy": copy, "then": then}
         )
 
     @classmethod
@@ -89,7 +95,7 @@ class SparseMDP(TableMDP):
         cls,
         matrix: Any,
         rewards: Any,
-        discount: ArrayLike,
+        discount: ArrayLike = 1.0,
         *,
         states: ArrayLike | None = None,
         actions: ArrayLike | None = None,
@@ -126,9 +132,10 @@ class SparseMDP(TableMDP):
         cls,
         listing: Listing,
         rewards: Any,
-        discount: ArrayLike,
+        discount: ArrayLike = 1.0,
         *,
         by_row: bool = False,
+        then: Any = None,
         terminal: ArrayLike | None = None,
         feasible: ArrayLike | None = None,
         episodic: bool = False,
@@ -142,10 +149,9 @@ class SparseMDP(TableMDP):
         """
         check_num_states(listing.shape[-2])
         paid = listing.rewards if rewards is None else rewards
-        reading = Reading(float_dtype(listing.probabilities), episodic, normalize)
-        if not is_traced(paid):
-            reading = reading._replace(dtype=float_dtype(listing.probabilities, paid))
-        rows, stored = _store(listing, reading)
+        known = [x for x in (paid, *matrices_of(then)) if not is_traced(x)]
+        reading = Reading(float_dtype(listing.probabilities, *known), episodic, normalize)
+        rows, stored = _store(listing, reading, then)
         storage, index = stored.transitions, stored.per_pair(np.arange(len(listing.pairs)), -1)
         if rewards is None and getattr(storage, "owners", None) is not None:
             # Long rows have no table in which `rewards` could show one for each outcome.
@@ -157,7 +163,7 @@ class SparseMDP(TableMDP):
         if rewards is None:
             rewards, reward_per = Held(private_copy(stored.rewards, reading.dtype)), "transition"
         elif by_row:
-            with precision_of(dtype := float_dtype(listing.probabilities, rewards)):
+            with precision_of(dtype := float_dtype(np.empty(0, reading.dtype), rewards)):
                 rewards = (
                     namespace(rewards).where(index < 0, 0, rewards[..., index])
                     if rewards.size
@@ -194,8 +200,10 @@ class SparseMDP(TableMDP):
         if (listing := join_overflow(successors, probabilities, given["overflow"])) is not None:
             if given["reward_per"] == "transition":
                 raise ValueError("a model with overflow takes rewards by action or by state")
-            return _store(listing, reading, all_pairs=True)[0]
+            return _store(listing, reading, given["then"], all_pairs=True)[0]
 
+        if shocks := read_then(given["then"], size, reading.dtype, reading.normalize):
+            size = shocks.shape[0]
         numbers, unknown = read_successors(successors, size, reading.copy)
         stored, kinds, terms = normalise(probabilities, reading)
         if unknown is not None:
@@ -207,28 +215,32 @@ class SparseMDP(TableMDP):
             row = entry(probabilities, at, 1), entry(successors, at, 1)
             return explain_row("probabilities", describe_row(at), *row, size)
 
-        return Rows(Padded(adopt(numbers), adopt(stored)), kinds, terms, explain)
+        rows = Padded(adopt(numbers), adopt(stored))
+        return Rows(followed_by(rows, shocks), kinds, terms, explain)
 
     def _dynamics(self) -> dict[str, Any]:
-        if isinstance(self._transitions, Padded) or self.reward_per == "transition":
+        return {**self._tables(), "then": self.then}
+
+    def _tables(self) -> dict[str, Any]:
+        if isinstance(self._choices, Padded) or self.reward_per == "transition":
             successors, probabilities, _ = map(for_user, self._outcome_tables())
             return {"successors": successors, "probabilities": probabilities, "overflow": None}
-        return split_overflow(entries_of(self._transitions))
+        return split_overflow(entries_of(self._choices))
 
     @property
     def successors(self) -> Array:
         """``[..., S, A, K]``; padding that was no state number reads -1."""
-        return self._dynamics()["successors"]
+        return self._tables()["successors"]
 
     @property
     def probabilities(self) -> Array:
         """``[..., S, A, K]``."""
-        return self._dynamics()["probabilities"]
+        return self._tables()["probabilities"]
 
     @property
     def overflow(self) -> np.ndarray | None:
         """``[..., E, 4]``, the outcomes that are not in the tables, or None."""
-        return self._dynamics()["overflow"]
+        return self._tables()["overflow"]
 
     @property
     def rewards(self) -> Array:
@@ -238,9 +250,10 @@ class SparseMDP(TableMDP):
 
     def contents(self) -> dict[str, Any]:
         """Compressed rows stay flat lists, whose size follows their entries."""
-        storage, by_transition = self._transitions, self.reward_per == "transition"
+        storage, by_transition = self._choices, self.reward_per == "transition"
         if isinstance(storage, Padded):
-            return self.arguments()
+            given = {name: x for name, x in self.arguments().items() if name != "then"}
+            return given | then_contents(self.shocks)
         listing = entries_of(storage, self._rewards if by_transition else None)
         names = "pairs", "successors", "probabilities", "entry_rewards"
         return {
@@ -251,21 +264,23 @@ class SparseMDP(TableMDP):
             "terminal": self._terminal,
             "feasible": self._feasible,
             **self._options(),
+            **then_contents(self.shocks),
         }
 
     @classmethod
     def from_contents(cls, contents: dict[str, Any]) -> Self:
         """The inverse of `contents`."""
-        if "pairs" not in contents:
-            return cls(**contents)
         given = dict(contents)
+        then = pop_then(given)
+        if "pairs" not in given:
+            return cls(**given, then=then)
         shape, columns = tuple(given.pop("shape").tolist()), given.pop("columns")
         pairs, *entries = (given.pop(name) for name in ("pairs", "successors", "probabilities"))
         listing = Listing.of_entries(shape, pairs, *entries, given.pop("entry_rewards", None))
         rewards = given.pop("rewards", None)
         paid = listing.rewards if rewards is None else rewards
         reading = Reading(float_dtype(listing.probabilities, paid), given["episodic"])
-        rows, stored = _store(listing, reading, columns=columns)
+        rows, stored = _store(listing, reading, then, columns=columns)
         feasible = given.get("feasible")
         given["rewards"] = Held(stored.rewards if rewards is None else rewards)
         given |= {
@@ -277,7 +292,15 @@ class SparseMDP(TableMDP):
         return model
 
 
-def _store(listing: Listing, reading: Reading, **layout: Any) -> tuple[Rows, Stored]:
+def _store(listing: Listing, reading: Reading, then: Any, **layout: Any) -> tuple[Rows, Stored]:
+    size = listing.shape[-2]
+    with precision_of(reading.dtype):
+        shocks = read_then(then, size, reading.dtype, reading.normalize)
+    if shocks and shocks.shape[0] != size:
+        raise ValueError(
+            f"then has {shocks.shape[0]:,} rows, but with SciPy rows or overflow it must be "
+            f"{size:,} × {size:,}; give successors and probabilities as [S, A, K] tables instead"
+        )
     checked, kinds, terms = normalise_listing(listing, reading)
     stored = store(checked, **layout)
     whole = len(listing.pairs) == math.prod(stored.shape)
@@ -288,4 +311,4 @@ def _store(listing: Listing, reading: Reading, **layout: Any) -> tuple[Rows, Sto
     def explain(at: tuple[int, ...]) -> ValueError:
         return explain_row("probabilities", describe_row(at), *listing.row(at), listing.shape[-2])
 
-    return Rows(stored.transitions, per_pair, terms, explain), stored
+    return Rows(followed_by(stored.transitions, shocks), per_pair, terms, explain), stored

@@ -26,6 +26,8 @@ from jaxdp.arrays import (
 )
 from jaxdp.axes import batch_part, member_axes
 from jaxdp.models.base import MDP, cancellation_in_use
+from jaxdp.models.kronecker import matrices_of, shock_batches
+from jaxdp.models.members import each_member
 from jaxdp.models.normalise import Reading, is_state, normalise
 from jaxdp.models.validation import (
     COMPLETE,
@@ -33,6 +35,7 @@ from jaxdp.models.validation import (
     LEAKING,
     as_mask,
     batch_axes,
+    check_fits,
     check_normalize,
     check_usable,
     describe_row,
@@ -40,11 +43,12 @@ from jaxdp.models.validation import (
     explain_row,
 )
 from jaxdp.transitions.dense import Dense
-from jaxdp.transitions.interface import Scaled, Transitions, cast
+from jaxdp.transitions.interface import Scaled, Transitions, average, cast
 from jaxdp.transitions.listing import all_outcomes
 from jaxdp.transitions.padded import Padded
 from jaxdp.transitions.process import Block, Constants, Process, TableProcess, masked_rewards
-from jaxdp.transitions.reductions import gather
+from jaxdp.transitions.product import Product, Shocks, followed_by
+from jaxdp.transitions.reductions import fused_sum, gather
 
 if TYPE_CHECKING:
     from jaxdp.models.dense import DenseMDP
@@ -111,7 +115,7 @@ class TableMDP(MDP):
         self,
         transitions: Any,
         rewards: ArrayLike,
-        discount: ArrayLike,
+        discount: ArrayLike = 1.0,
         *,
         terminal: ArrayLike | None = None,
         feasible: ArrayLike | None = None,
@@ -153,6 +157,7 @@ class TableMDP(MDP):
         check_normalize(given.get("normalize", False), given["episodic"])
         table = given[self._DYNAMICS[0]] if rows is None else rows.transitions
         floats = jax.tree.leaves(table) if isinstance(table, Transitions) else [table]
+        floats += matrices_of(given.get("then"))
         dtype = self._dtype_for([*floats, given["rewards"]], given["discount"])
         # Tracing can make a model float32. What was float64 is then kept so, for `widened`.
         narrowed = dtype == np.float32 and is_traced(floats, given["rewards"], given["discount"])
@@ -185,7 +190,7 @@ class TableMDP(MDP):
             return adopt(value.array)
         if value is None:
             return None
-        sizes = self._transitions.table_shape[: len(letters)]
+        sizes = self._choices.table_shape[: len(letters)]
         if letters == "SAT":
             letters, sizes = "SAS", (*sizes[:2], sizes[0])
         batch_axes(name, value, ", ".join(letters), sizes)
@@ -204,7 +209,7 @@ class TableMDP(MDP):
         self._set(reward_per=per or "action")
         if isinstance(rewards, Held):
             return self._set(_rewards=adopt(rewards.array))
-        rewards, sizes = as_array("rewards", rewards), self._transitions.table_shape
+        rewards, sizes = as_array("rewards", rewards), self._choices.table_shape
         outcome = "K"
         if self._outcome_axis == "T":
             outcome, sizes = "S", (*sizes[:2], sizes[0])
@@ -241,7 +246,8 @@ class TableMDP(MDP):
 
     def _batches(self) -> dict[str, tuple[int, ...]]:
         """The batch axes of each argument but the discount."""
-        names, batches = self._field_axes(), {self._DYNAMICS[0]: self._transitions.batch_shape}
+        names, batches = self._field_axes(), {self._DYNAMICS[0]: self._choices.batch_shape}
+        batches |= shock_batches(self.shocks)
         for field in "_rewards", "_terminal", "_feasible":
             if (array := self.__dict__[field]) is not None:
                 batches[field[1:]] = batch_part(array, names[field])
@@ -269,7 +275,7 @@ class TableMDP(MDP):
 
     def _outcome_tables(self) -> tuple[Array, Array, Array]:
         """Successors, probabilities and rewards; the last are ``[..., S, A, K]`` if by outcome."""
-        storage, rewards = self._transitions, self._rewards
+        storage, rewards = self._choices, self._rewards
         if self.reward_per == "transition" and storage.entry_axes[0] != "S":
             rewards = all_outcomes(storage.reweighted(rewards))[1]
         return *all_outcomes(storage), rewards
@@ -293,17 +299,18 @@ class TableMDP(MDP):
             scalars = self._discount, self._complement, self._terms, cancellation
             leaks = kinds == LEAKING if self.episodic else None
             block = Block(storage, rewards, leaks, self._terminal)
-            return TableProcess(Constants(*scalars, averaged=cancelled is not None), block)
+            constants = Constants(*scalars, averaged=cancelled is not None)
+            return TableProcess(constants.followed_by(self.shocks), block)
 
     def widened(self) -> Self:
         """Rows that summed to 1 in float32 are scaled to do so in float64, without a copy."""
         if self.dtype == np.float64:
             return self
-        storage = self._transitions
+        storage, shocks = self._choices, self.shocks
         mass = jax.lax.stop_gradient(storage.mass(np.float64))
         mass = mass if self._kinds is None else jnp.where(self._kinds == COMPLETE, mass, 1)
-        wide = super().widened()
-        return wide._with(_transitions=Scaled(storage, 1 / mass), _terms=self._terms + 1)
+        scaled = followed_by(Scaled(storage, 1 / mass), shocks and shocks.widened())
+        return super().widened()._with(_transitions=scaled, _terms=self._terms + 1)
 
     def outcome_rewards(self, states: Array, actions: Array, outcomes: Array) -> Array | None:
         if self.reward_per != "transition":
@@ -318,6 +325,16 @@ class TableMDP(MDP):
         return self._transitions
 
     @property
+    def shocks(self) -> Shocks | None:
+        return self._transitions.shocks if isinstance(self._transitions, Product) else None
+
+    @property
+    def _choices(self) -> Transitions:
+        """The rows as they were given: with `then`, they lead to post-decision states."""
+        storage = self._transitions
+        return storage.choices if isinstance(storage, Product) else storage
+
+    @property
     def num_states(self) -> int:
         return self._transitions.table_shape[0]
 
@@ -327,7 +344,7 @@ class TableMDP(MDP):
 
     @property
     def sweep_entries(self) -> int:
-        return math.prod(self._transitions.entry_shape)
+        return math.prod(self._transitions.entry_shape) + int(getattr(self.shocks, "cost", 0))
 
     def _as_table(self, per_pair: Array | None, absent: Any) -> Any:
         pairs = self._transitions.pairs
@@ -414,13 +431,14 @@ class TableMDP(MDP):
 
     def _share_unchanged(self, old: Self, changes: dict[str, Any]) -> None:
         """Drop the copies that rebuilding made of the arrays in ``old``."""
-        storage, before = self._transitions, old._transitions
+        storage, before = self._choices, old._choices
         if self.dtype != old.dtype or "E" in storage.entry_axes + before.entry_axes:
             return
         kept = {"rewards", "terminal", "feasible"} - changes.keys()
         self._set(**{f"_{name}": old.__dict__[f"_{name}"] for name in kept})
-        if "successors" in self._DYNAMICS and "successors" not in changes:
-            self._set(_transitions=Padded(before.outcomes()[0], storage.outcomes()[1]))
+        if "successors" in self._DYNAMICS and changes.keys().isdisjoint(("successors", "then")):
+            rows = Padded(before.outcomes()[0], storage.outcomes()[1])
+            self._set(_transitions=followed_by(rows, self.shocks))
 
     def _as(self, form: type[Any], storage: Transitions, rewards: Array | None = None) -> Any:
         """This model in another form or storage. Nothing is checked again."""
@@ -458,10 +476,28 @@ class TableMDP(MDP):
         """The same model with full rows. A repeated successor gets its mean reward."""
         from jaxdp.models.conversions import to_dense  # which needs every form
 
-        return to_dense(self)
+        return to_dense(self if self.shocks is None else self._multiplied_out())
+
+    def _multiplied_out(self) -> "TableMDP":
+        """With full rows in place of `then`. Rewards by outcome become their means."""
+        storage, size, model = self._transitions, self.num_states, self
+        entries = math.prod(storage.batch_shape) * size * self.num_actions * size
+        check_fits("the dense form", entries * self.dtype.itemsize)
+
+        def full_rows(member: Transitions) -> Array:
+            columns = jnp.moveaxis(cast(member, self.dtype).matrix(size), -1, 0)
+            return jnp.moveaxis(member.pairs.to_table(columns, 0), 0, -1)
+
+        with precision_of(self.dtype):
+            if self.reward_per == "transition":
+                _, chances, paid = self._outcome_tables()
+                means = storage.pairs.from_table(average(chances, paid, fused_sum)[0])
+                model = self._with(_rewards=means, reward_per="action")
+            rows = each_member(full_rows, storage, tuple(map(len, member_axes(storage))))
+            return model._as(TableMDP, Dense(rows))
 
     def to_sparse(self) -> "SparseMDP":
-        """The same model with only the transitions that are possible."""
+        """The same model with only the transitions that are possible. It keeps `then`."""
         from jaxdp.models.conversions import to_sparse
 
-        return to_sparse(self)
+        return to_sparse(self) if self.shocks is None else self  # type: ignore[return-value]

@@ -10,9 +10,12 @@ from jax import lax
 
 from jaxdp.arrays import Array
 from jaxdp.axes import pytree, static
+from jaxdp.transitions.hoisting import hoisted
+from jaxdp.transitions.interface import Costs
 from jaxdp.transitions.padded import Padded
 from jaxdp.transitions.pairs import Pairs
 from jaxdp.transitions.process import Block, Constants, Process, TableProcess
+from jaxdp.transitions.product import Shocks, followed_by, picked
 from jaxdp.transitions.reductions import choose, gather
 
 T = TypeVar("T")
@@ -58,11 +61,15 @@ def block_states(start: Array, size: int, num_states: int) -> Array:
     return start + jnp.minimum(jnp.arange(size, dtype=jnp.int32), num_states - 1 - start)
 
 
-def map_states(function: Callable[[Array], T], rule: Rule, entries_each: int) -> T:
+def map_states(
+    function: Callable[[Array], T], rule: Rule, entries_each: int, hoist: bool = False
+) -> T:
     """``function(arange(S))``, with only one block's temporaries alive at a time."""
     num_states, (starts, size) = rule.num_states, block_starts(rule, entries_each)
     if size == num_states:
         return function(jnp.arange(size, dtype=jnp.int32))
+    if hoist:
+        function = hoisted(function, jnp.arange(size, dtype=jnp.int32))
 
     # Without the checkpoint, a gradient would store every block.
     @jax.checkpoint
@@ -78,6 +85,7 @@ def map_states(function: Callable[[Array], T], rule: Rule, entries_each: int) ->
 class GeneratedProcess(Process):
     constants: Constants
     params: Any
+    shocks: Shocks | None
     ends: Array | None  # [S]
     payoffs: tuple[Array, Array | None] | None  # `Block.rewards` and `Block.leaks`, if stored
     policy: Array | None  # actions [S] or weights [S, A], if this is a Markov chain
@@ -95,10 +103,23 @@ class GeneratedProcess(Process):
     def _follows_actions(self) -> bool:
         return self.policy is not None and self.policy.ndim == 1
 
-    def block(self, states: Array) -> Block:
-        return self._block(states, merge=False)
+    @property
+    def costs(self) -> Costs:
+        chain, shocks = self.num_states * self.rule.distinct, getattr(self.shocks, "cost", 0)
+        actions = 1 if self._follows_actions else self.rule.num_actions
+        backup = actions * chain + shocks
+        return Costs(backup, chain + shocks if self.policy is None else backup)
 
-    def _block(self, states: Array, merge: bool) -> Block:
+    def block(self, states: Array) -> Block:
+        block = self._choices(states, merge=False)
+        return dataclasses.replace(block, transitions=picked(block.transitions, self.shocks))
+
+    def _whole(self, choices: Block) -> Block:
+        transitions = followed_by(choices.transitions, self.shocks)
+        return dataclasses.replace(choices, transitions=transitions)
+
+    def _choices(self, states: Array, merge: bool) -> Block:
+        """The block without the shocks."""
         policy, ends, payoffs = _rows_of((self.policy, self.ends, self.payoffs), states)
         actions = policy[:, None] if self._follows_actions else None
         rows = self.rule.rows(self.params, states, actions, self.dtype, merge)
@@ -108,12 +129,15 @@ class GeneratedProcess(Process):
         return block if policy is None or self._follows_actions else block.under(policy)
 
     def map_blocks(self, function: Callable[..., T], *per_state: Any) -> T:
+        return self._map_choices(lambda block, *own: function(self._whole(block), *own), *per_state)
+
+    def _map_choices(self, function: Callable[..., T], *per_state: Any) -> T:
         def one(states: Array) -> T:
-            return function(self._block(states, merge=True), *_rows_of(per_state, states))
+            return function(self._choices(states, merge=True), *_rows_of(per_state, states))
 
         actions = 1 if self._follows_actions else self.rule.num_actions
         width = self.rule.width if self.payoffs is None else self.rule.distinct
-        return map_states(one, self.rule, actions * width)
+        return map_states(one, self.rule, actions * width, hoist=self.shocks is not None)
 
     def _restrict(self, policy: Array, constants: Constants) -> Process:
         if self.policy is not None:
@@ -126,7 +150,7 @@ class GeneratedProcess(Process):
         )
         if _table_bytes(self.num_states, self.rule.distinct, self.dtype) > _TABLE_BYTES:
             return chain
-        return TableProcess(constants, chain.map_blocks(lambda block: block))
+        return TableProcess(constants, self._whole(chain._map_choices(lambda block: block)))
 
 
 def _rows_of(arrays: T, states: Array) -> Any:
@@ -137,13 +161,17 @@ def _table_bytes(rows: int, width: int, dtype: Any) -> int:
     return rows * (width * (4 + dtype.itemsize) + dtype.itemsize)
 
 
-def generate(rule: Rule, params: Any, discount: Array, complement: Array) -> Process:
+def generate(
+    rule: Rule, params: Any, shocks: Shocks | None, discount: Array, complement: Array
+) -> Process:
     """One member's process, which stores as much as fits and pays."""
     dtype, pairs = discount.dtype, rule.num_states * rule.num_actions
     tabulate = _table_bytes(pairs, rule.width, dtype) <= (
         _TABLE_BYTES if rule.costly else _CACHE_BYTES
     )
-    store_payoffs = _table_bytes(pairs, 0, dtype) <= _TABLE_BYTES
+    # A single outcome's reward is cheaper to compute again than to write out.
+    worth_storing = tabulate or rule.costly or rule.width > 1
+    store_payoffs = worth_storing and _table_bytes(pairs, 0, dtype) <= _TABLE_BYTES
 
     def stored(states: Array) -> tuple[Array | None, Padded | None, Any, Array | None]:
         *payoffs, cancelled = rule.payoffs(params, states, None, dtype)
@@ -154,7 +182,9 @@ def generate(rule: Rule, params: Any, discount: Array, complement: Array) -> Pro
     cancellation = jnp.zeros((), dtype) if cancelled is None else cancelled.max()
     constants = Constants(
         discount, complement, jnp.int32(rule.width), cancellation, cancelled is not None
-    )
+    ).followed_by(shocks)
     if rows is not None:
-        return TableProcess(constants, Block(rows, payoffs[0], payoffs[1], ends))
-    return GeneratedProcess(constants, params, ends, payoffs, None, rule)
+        return TableProcess(
+            constants, Block(followed_by(rows, shocks), payoffs[0], payoffs[1], ends)
+        )
+    return GeneratedProcess(constants, params, shocks, ends, payoffs, None, rule)

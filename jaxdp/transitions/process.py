@@ -12,6 +12,7 @@ from jaxdp.arrays import Array
 from jaxdp.axes import pytree, static
 from jaxdp.transitions.interface import Costs, Operator, Transitions, average
 from jaxdp.transitions.pairs import Pairs
+from jaxdp.transitions.product import Shocks
 from jaxdp.transitions.reductions import fused_max, gather
 
 T = TypeVar("T")
@@ -103,6 +104,18 @@ class Constants:
     cancellation: Array
     # Whether rewards are means over outcomes or actions, which round once a term.
     averaged: bool = static(default=False)
+    # How much more than γⁿ an error can grow in n backups, which is 1 unless the discount varies.
+    amplification: Any = np.float32(1)
+
+    def followed_by(self, shocks: Shocks | None) -> "Constants":
+        """With their rounding. Invalid ones make the discount NaN, and so fail."""
+        if shocks is None:
+            return self
+        discount, complement = (
+            jnp.where(shocks.is_valid(), x, np.nan) for x in (self.discount, self.complement)
+        )
+        terms = self.terms + shocks.terms
+        return dataclasses.replace(self, discount=discount, complement=complement, terms=terms)
 
 
 class Process(abc.ABC):

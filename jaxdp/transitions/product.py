@@ -1,0 +1,271 @@
+"""Rows that lead to post-decision states, followed by shocks that many rows share.
+
+P is the product of the rows and some factors, each of the form I ⊗ M ⊗ I. An expectation applies
+them from right to left, so it costs their sum.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdp.arrays import Array
+from jaxdp.axes import member_axes, pytree, static
+from jaxdp.transitions.dense import GATHER_COST, Dense
+from jaxdp.transitions.interface import Costs, Operator, Scaled, Transitions, cast
+from jaxdp.transitions.padded import Padded
+from jaxdp.transitions.pairs import Pairs
+from jaxdp.transitions.reductions import SHORT_AXIS, contract, fused_max, is_positive
+from jaxdp.transitions.sampling import NOWHERE, Sampler
+
+# A gathered entry costs about as much as this many terms of a product of two matrices.
+_MATRIX_COST = 32
+_MOST_OUTCOMES = 1 << 28
+
+
+@pytree
+class Factor:
+    """I ⊗ M ⊗ I, where the identities have sizes ``before`` and ``after``."""
+
+    matrix: Transitions  # M, as states with one action each; all NaN if it is invalid
+    columns: int = static()
+    before: int = static()
+    after: int = static()
+
+    def member_axes(self) -> list[str]:
+        """None of them runs over the model's states."""
+        return ["?" * len(names) for names in member_axes(self.matrix)]
+
+    @property
+    def rows(self) -> int:
+        return self.matrix.table_shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.matrix.table_shape[2]
+
+    @property
+    def cost(self) -> float:
+        copies = self.before * self.after
+        is_product = isinstance(self.matrix, Dense) and min(copies, self.columns) > SHORT_AXIS
+        return copies * self.matrix.costs.backup * (GATHER_COST / _MATRIX_COST if is_product else 1)
+
+    def expect(self, values: Array) -> Array:
+        if not isinstance(self.matrix, Dense):
+            return self._along_axis(self.matrix.expect, values)
+        table, cube = self.matrix.probabilities[:, 0], self._cube(values)
+        return contract("ij,bja->bia", table, cube).reshape(-1)
+
+    def highest(self, values: Array) -> Array:
+        if not isinstance(self.matrix, Dense):
+            return self._along_axis(self.matrix.highest, values)
+        reached = self._cube(values).swapaxes(1, 2)[:, None]
+        return fused_max(
+            jnp.where(is_positive(self.matrix.probabilities), reached, -np.inf)
+        ).ravel()
+
+    def outcomes(self, sources: Array) -> tuple[Array, Array]:
+        """``[...]`` to successors and probabilities ``[..., width]``."""
+        outer, row, inner = self.split(sources[..., None])
+        tables = self.matrix.take(row.reshape(-1)).outcomes()
+        columns, chances = (table.reshape(*sources.shape, -1) for table in tables)
+        return self.join(outer, columns, inner), chances
+
+    def split(self, sources: Array) -> tuple[Array, Array, Array]:
+        rest, inner = jnp.divmod(jnp.maximum(sources, 0), self.after)
+        return *jnp.divmod(rest, self.rows), inner
+
+    def join(self, outer: Array, column: Array, inner: Array) -> Array:
+        return (outer * self.columns + jnp.maximum(column, 0)) * self.after + inner
+
+    def widened(self) -> "Factor":
+        """With rows that sum to 1 in float64."""
+        mass = lax.stop_gradient(self.matrix.mass(np.float64))
+        if isinstance(self.matrix, Dense):
+            return dataclasses.replace(
+                self, matrix=Dense(self.matrix.probabilities / mass[..., None])
+            )
+        return dataclasses.replace(self, matrix=Scaled(self.matrix, 1 / mass))
+
+    def _cube(self, values: Array) -> Array:
+        return values.reshape(self.before, self.columns, self.after)
+
+    def _along_axis(self, apply: Operator, values: Array) -> Array:
+        if self.before * self.after == 1:
+            return apply(values).reshape(-1)
+        return jax.vmap(jax.vmap(apply, -1, -1))(self._cube(values)).reshape(-1)
+
+
+@pytree
+class Shocks:
+    """From post-decision states to states, through each factor in turn."""
+
+    factors: tuple[Factor, ...]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        first, last = self.factors[0], self.factors[-1]
+        return first.before * first.rows * first.after, last.before * last.columns * last.after
+
+    @property
+    def width(self) -> int:
+        """The most outcomes of one post-decision state."""
+        return math.prod(factor.width for factor in self.factors)
+
+    @property
+    def terms(self) -> int:
+        """What the factors add to `Constants.terms`: each one's sum rounds apart."""
+        return sum(factor.width + 2 for factor in self.factors)
+
+    @property
+    def cost(self) -> float:
+        return sum(factor.cost for factor in self.factors)
+
+    def is_valid(self) -> Array:
+        """False if a traced factor, which could not be refused, is not stochastic."""
+        dense = [x.matrix.probabilities for x in self.factors if isinstance(x.matrix, Dense)]
+        return ~jnp.isnan(sum(table[0, 0, 0] for table in dense))
+
+    def expect(self, values: Array) -> Array:
+        """``[S]`` to the expected value of each post-decision state."""
+        return self._backwards(Factor.expect, values)
+
+    def highest(self, values: Array) -> Array:
+        return self._backwards(Factor.highest, values)
+
+    def widened(self) -> "Shocks":
+        return Shocks(tuple(factor.widened() for factor in self.factors))
+
+    def _backwards(self, apply: Callable[[Factor, Array], Array], values: Array) -> Array:
+        for factor in reversed(self.factors):
+            # The barrier stops XLA from repeating this for each reader, and marks it for `hoisted`.
+            values = lax.optimization_barrier(apply(factor, values))
+        return values
+
+
+@pytree
+class Product(Transitions):
+    """Entries, such as rewards by outcome, are those of the ``choices``."""
+
+    choices: Transitions  # whose successors are post-decision states
+    shocks: Shocks
+    #: These are so few rows that following each outcome costs less than applying all the shocks.
+    few: bool = static(default=False)
+
+    @property
+    def table_shape(self) -> tuple[int, ...]:
+        states, actions, width = self.choices.table_shape
+        return states, actions, width * self.shocks.width
+
+    @property
+    def pairs(self) -> Pairs:
+        return self.choices.pairs
+
+    @property
+    def entry_shape(self) -> tuple[int, ...]:
+        return self.choices.entry_shape
+
+    @property
+    def entry_axes(self) -> str:
+        return self.choices.entry_axes
+
+    @property
+    def costs(self) -> Costs:
+        return Costs(*(cost + self.shocks.cost for cost in self.choices.costs))
+
+    def outcomes(self) -> tuple[Array, Array]:
+        if (count := math.prod(self.table_shape)) > _MOST_OUTCOMES:
+            raise ValueError(
+                f"this needs every transition listed, and with `then` multiplied out the model has "
+                f"{count:,}; the limit is {_MOST_OUTCOMES:,}"
+            )
+        successors, probabilities = self.choices.outcomes()
+        shape = *successors.shape[:2], -1
+        for factor in self.shocks.factors:
+            successors, chances = factor.outcomes(successors)
+            successors = successors.reshape(shape)
+            probabilities = (probabilities[..., None] * chances).reshape(shape)
+        return successors, probabilities
+
+    def expect(self, values: Array) -> Array:
+        if self.few:
+            return Padded(*self.outcomes()).expect(values)
+        return self.choices.expect(self.shocks.expect(values))
+
+    def highest(self, values: Array) -> Array:
+        return self.choices.highest(self.shocks.highest(values))
+
+    def mass(self, dtype: Any) -> Array:
+        return self.choices.mass(dtype)
+
+    def average(self, per_outcome: Array) -> tuple[Array, Array]:
+        return self.choices.average(per_outcome)
+
+    def matrix(self, num_states: int) -> Array:
+        dtype = jnp.result_type(*jax.tree.leaves(self.shocks), 0.0)
+        return jax.vmap(self.expect, 0, -1)(jnp.eye(num_states, dtype=dtype))
+
+    def take(self, states: Array) -> Transitions:
+        return picked(self.choices.take(states), self.shocks)
+
+    def restrict(self, actions: Array) -> Transitions:
+        return dataclasses.replace(self, choices=self.choices.restrict(actions))
+
+    def mix(self, weights: Array) -> Transitions:
+        return dataclasses.replace(self, choices=self.choices.mix(weights))
+
+    def propagator(self, weights: Array, dtype: Any) -> Operator:
+        choose, shocks = self.choices.propagator(weights, dtype), cast(self.shocks, dtype)
+        return lambda x: choose(shocks.expect(x))
+
+    def sampler(self, leaks: Array | None) -> Sampler:
+        factors = self.shocks.factors
+        return _Sampler(
+            self.choices.sampler(leaks), factors, [x.matrix.sampler(None) for x in factors]
+        )
+
+    def entry(self, rows: Array, outcomes: Array) -> Array:
+        return self.choices.entry(rows, outcomes)
+
+    def reweighted(self, weights: Array) -> Transitions:
+        return dataclasses.replace(self, choices=self.choices.reweighted(weights))
+
+
+def followed_by(choices: Transitions, shocks: Shocks | None) -> Transitions:
+    return choices if shocks is None else Product(choices, shocks)
+
+
+def picked(choices: Transitions, shocks: Shocks | None) -> Transitions:
+    """`followed_by` for rows that are read by themselves, and not as part of a sweep."""
+    if shocks is None:
+        return choices
+    return Product(choices, shocks, math.prod(choices.table_shape) * shocks.width < shocks.cost)
+
+
+@pytree
+class _Sampler:
+    choices: Sampler
+    factors: tuple[Factor, ...]
+    shocks: list[Sampler]
+
+    def draw(self, rows: Array, uniforms: Array) -> tuple[Array, Array]:
+        outcomes, first = self.choices.draw(rows, uniforms)
+        reached, further = first, _derived_uniforms(uniforms, len(self.factors))
+        for factor, sampler, draws in zip(self.factors, self.shocks, further, strict=True):
+            outer, row, inner = factor.split(reached)
+            reached = factor.join(outer, sampler.draw(row, draws)[1], inner)
+        return outcomes, jnp.where(first == NOWHERE, NOWHERE, reached)
+
+
+def _derived_uniforms(uniforms: Array, count: int) -> Array:
+    """``[m] -> [count, m]``: each number seeds one more for each factor."""
+    seeds = (uniforms * 2.0**32).astype(np.uint32)
+    key = jax.random.wrap_key_data(np.zeros(2, np.uint32), impl="threefry2x32")
+    draw = lambda seed: jax.random.bits(jax.random.fold_in(key, seed), (count,), np.uint32)  # noqa: E731
+    kept = min(32, np.finfo(uniforms.dtype).nmant + 1)
+    return (jax.vmap(draw, 0, 1)(seeds) >> np.uint32(32 - kept)).astype(uniforms.dtype) * 2.0**-kept
