@@ -1,8 +1,10 @@
 """Backward induction, against the recursion in extended precision."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 import jaxdp
 from jaxdp import problems
@@ -90,6 +92,132 @@ def test_derivatives_of_a_batch_match_differences():
     with jax.enable_x64(True):
         slopes = np.asarray(jax.jit(jax.grad(total))(x))
     np.testing.assert_allclose(slopes, np.array(differences, float), rtol=1e-6)
+
+
+HORIZON = 5
+TABLES, PAID = reference.random_tables(7, (HORIZON, 2), 6, 3)
+PAID[1::2, :, :, 0] = -np.inf
+DISCOUNTS = np.array([0.9, 1, 0.5, 1, 0.8])
+ENDS = np.arange(6) == np.arange(HORIZON)[:, None]  # a state is terminal at one stage only
+
+
+def life(dtype=np.float64, sign=1, paid=PAID):
+    """A batch of two models for each stage."""
+    stages = zip(TABLES.astype(dtype), (sign * paid).astype(dtype), DISCOUNTS, ENDS, strict=True)
+    return [jaxdp.DenseMDP(p, r, g, terminal=end, minimize=sign < 0) for p, r, g, end in stages]
+
+
+def through_life(temperature=0, policy=None, dtype=np.float64, paid=PAID):
+    """Values ``[2, HORIZON + 1, S]`` and action values, from terminal values of 1."""
+    values, q = [np.ones((2, 6), reference.WIDE) * ~ENDS[-1]], []
+    for time in reversed(range(HORIZON)):
+        p, r = reference.effective(TABLES[time].astype(dtype), paid[time].astype(dtype), ENDS[time])
+        q.insert(0, r + DISCOUNTS[time] * (p * values[0][:, None, None]).sum(-1))
+        top = q[0].max(-1)
+        if policy is not None:
+            weights = policy[:, time] / policy[:, time].sum(-1, keepdims=True, dtype=reference.WIDE)
+            logs = np.log(np.where(weights > 0, weights, 1))
+            top = (weights * (np.where(weights > 0, q[0], 0) - temperature * logs)).sum(-1)
+        elif temperature:
+            top += temperature * np.log(np.exp((q[0] - top[..., None]) / temperature).sum(-1))
+        values.insert(0, top * ~ENDS[time])
+    return np.stack(values, 1), np.stack(q, 1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sign", "temperature", "given"),
+    [
+        (np.float64, 1, None, None),
+        (np.float32, -1, 0.25, None),
+        (np.float64, -1, None, "actions"),
+        (np.float32, 1, None, "chances"),
+        (np.float64, 1, 2.0, "chances"),
+    ],
+)
+def test_a_model_for_each_stage(dtype, sign, temperature, given):
+    chances = scipy.special.softmax(PAID.swapaxes(0, 1), -1).astype(dtype)
+    chances = np.eye(3)[chances.argmax(-1)] if given == "actions" else chances
+    policy = {None: None, "actions": chances.argmax(-1), "chances": chances}[given]
+    values, q = through_life(temperature or 0, chances if given else None, dtype)
+    # The tolerance sends float32 through its second try, in float64.
+    options = {"temperature": temperature, "policy": policy, "tol": 2e-6}
+    solution = jaxdp.backward_induction(life(dtype, sign), terminal_values=[sign] * 6, **options)
+    bound = np.asarray(solution.error_bound)
+    assert (abs(sign * np.asarray(solution.values) - values).max((1, 2)) <= bound).all()
+    live = np.broadcast_to(~ENDS, (2, HORIZON, 6))
+    if temperature:
+        np.testing.assert_allclose(sign * np.asarray(solution.q)[live], q[live], atol=bound.max())
+        best = scipy.special.softmax(np.float64(q) / temperature, -1)
+        policy = policy if given else best
+        np.testing.assert_allclose(np.exp(solution.log_policy)[live], policy[live], rtol=1e-5)
+    policy = q.argmax(-1) if policy is None else policy
+    np.testing.assert_allclose(np.asarray(solution.policy)[live], policy[live], rtol=1e-5)
+
+
+def test_soft_stages_approach_the_infinite_horizon():
+    forest = problems.forest()
+    plan = jaxdp.backward_induction(forest, 400, temperature=0.5)
+    endless = jaxdp.soft_value_iteration(forest, 0.5, tol=1e-11)
+    first = jaxdp.backward_induction(forest, 400, temperature=0.5, first_stage_only=True)
+    assert plan.iterations < 100 and plan.policy.shape == (400, 3, 2)
+    for name in "values", "q", "log_policy":
+        np.testing.assert_allclose(getattr(plan, name)[0], getattr(endless, name), atol=1e-10)
+        np.testing.assert_allclose(getattr(first, name), getattr(endless, name), atol=1e-10)
+    ahead = np.einsum("sau,tu->tsa", forest.transitions, plan.values[1:])
+    np.testing.assert_allclose(plan.q, forest.rewards + 0.9 * ahead, atol=1e-10)
+
+
+def test_a_likelihood_by_stage_has_a_derivative():
+    counts = np.where(np.isfinite(PAID) & ~ENDS[:, None, :, None], 2, 0).swapaxes(0, 1)
+    move = np.random.default_rng(0).normal(size=PAID.shape)
+
+    def likelihood(t):
+        models = life(paid=PAID + t * move)
+        plan = jaxdp.backward_induction(models, temperature=1 + t, terminal_values=np.ones(6))
+        return (counts * plan.log_policy).sum() + plan.q[0, 0, 1, 1]
+
+    def expected(t):
+        q = np.float64(through_life(1 + t, paid=PAID + t * move)[1])
+        logs = scipy.special.log_softmax(q / (1 + t), -1)
+        return 2 * logs[counts > 0].sum() + q[0, 0, 1, 1]
+
+    with jax.enable_x64(True):
+        slope = jax.jit(jax.grad(likelihood))(jnp.zeros(()))
+    assert float(slope) == pytest.approx((expected(1e-6) - expected(-1e-6)) / 2e-6, rel=1e-6)
+
+
+def test_a_plan_earns_its_values_when_simulated():
+    plan = jaxdp.backward_induction(life())
+    run = jaxdp.simulate(life(), plan, 2, episodes=20_000)
+    assert (abs(run.mean_return - plan.values[:, 0, 2]) < 4 * run.standard_error).all()
+    forest = problems.forest()
+    plan = jaxdp.backward_induction(forest, 3)
+    run = jaxdp.simulate(forest, plan.policy, 1, episodes=20_000, by_stage=True)
+    assert abs(run.mean_return - 5.9373) < 4 * run.standard_error
+    again = jaxdp.backward_induction(forest, 3, policy=plan.policy)
+    np.testing.assert_allclose(again.values, plan.values)
+    cutting = jaxdp.backward_induction(forest, 2, policy=[1, 1, 1])
+    assert cutting.values[0].tolist() == [0, 1, 2] and cutting.policy.shape == (2, 3)
+
+
+def test_stages_are_never_mistaken_for_a_batch():
+    forest, policy = problems.forest(), np.zeros((3, 3), int)
+    for call in (
+        lambda: jaxdp.simulate(forest, policy, 0, steps=3),
+        lambda: jaxdp.simulate(forest, policy, 0, steps=2, seed=[0, 1, 2]),
+        lambda: jaxdp.backward_induction(problems.forest(discount=[0.9] * 3), 3, policy=policy),
+    ):
+        with pytest.raises(ValueError, match="batch of 3 policies or one for each of 3 stages"):
+            call()
+    with pytest.raises(ValueError, match=r"axis of 4 stages.*by_stage=False"):
+        jaxdp.backward_induction(forest, 4, policy=policy)
+    assert jaxdp.simulate(forest, policy, 0, steps=3, by_stage=False).returns.shape == (3, 1)
+    with pytest.raises(ValueError, match="action 0 at stage 1, state 0, where it is not feasible"):
+        jaxdp.backward_induction(life(), policy=np.zeros(6, int))
+    with pytest.raises(ValueError, match="stage 0 has 3 states"):
+        jaxdp.backward_induction([forest, problems.forest(4)])
+    with pytest.raises(ValueError, match="the list has 2 models"):
+        jaxdp.backward_induction([forest, forest], 3)
 
 
 def test_failure_is_loud():

@@ -96,7 +96,7 @@ def as_key(data: Array) -> Array:
 
 def is_sound(mdp: MDP, start: Array | None) -> Array:
     """Whether one member's discount and start are valid; traced ones could not be refused."""
-    sound = ~jnp.isnan(mdp.discount)
+    sound = ~jnp.isnan(mdp._discount)
     if start is None:
         return sound
     return sound & (

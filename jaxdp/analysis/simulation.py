@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,14 +14,14 @@ from jax.tree_util import register_dataclass
 from jaxdp.analysis.arguments import as_key, is_sound, read_seed, read_start, start_axes
 from jaxdp.analysis.sampling import Simulator, draw_starts, draw_uniforms
 from jaxdp.arrays import Array, namespace, precision_of
-from jaxdp.axes import pytree, static
+from jaxdp.axes import axes, pytree, static
 from jaxdp.bellman.backup import checked_policy
 from jaxdp.models.base import MDP
 from jaxdp.models.validation import check_fits
 from jaxdp.runtime.batch import Batch
 from jaxdp.runtime.members import map_members
-from jaxdp.solution import Solution
 from jaxdp.solvers import arguments
+from jaxdp.solvers.stages import Plan, Stages, read_stages, row_at
 from jaxdp.transitions.process import is_stochastic
 from jaxdp.transitions.reductions import gather
 from jaxdp.transitions.sampling import NOWHERE, table_sampler
@@ -58,7 +58,7 @@ class Episodes:
 
 
 def simulate(
-    mdp: MDP,
+    mdp: MDP | Sequence[MDP],
     policy: Any,
     start: Any,
     *,
@@ -71,10 +71,10 @@ def simulate(
     """Run independent episodes, each until it ends or has taken ``steps`` actions.
 
     Args:
-        mdp: A model, or a batch of them with axes ``...``.
+        mdp: A model, or a list with one for each stage. Either may have batch axes ``...``.
         policy: Any form that `evaluate_policy` takes, or the `Solution` of a finite horizon.
         start: A state ``[...]`` or its label, or a distribution of floats ``[..., S]``.
-        steps: The most actions in an episode; by default the stages of a policy that has them.
+        steps: The most actions in an episode; by default the number of stages, if there are any.
         episodes: How many to run for each member.
         seed: integers or JAX keys ``[...]``. Members with one seed share their random numbers.
         record: True to keep "states", "actions" and "rewards" at each step, or some of these names.
@@ -88,40 +88,22 @@ def simulate(
         >>> simulate(jaxdp.problems.forest(), [1, 1, 1], start=2, steps=5).returns
         array([2.])
     """
-    if by_stage is None and isinstance(policy, Solution):
-        by_stage = policy.has_stages
-    policy, start = arguments.policy(mdp, "policy", policy, bool(by_stage)), read_start(mdp, start)
-    seed, leading = read_seed(seed), policy.shape[: -len(arguments.policy_axes(policy))]
-    if by_stage and (
-        not leading or (steps := leading[-1] if steps is None else steps) > leading[-1]
-    ):
-        raise ValueError(
-            f"by_stage needs a policy for each of {steps} steps, not shape {policy.shape}"
-        )
-    if steps is None:
+    mdp, stages = read_stages(mdp)
+    steps = None if steps is None else arguments.static_count("steps", steps, 0)
+    plan = arguments.plan(mdp, stages, policy, by_stage, steps=steps or 0)
+    if steps is None and not plan.by_stage:
         raise TypeError("simulate needs steps, the most actions in an episode")
-    others = Batch.of(mdp, _Simulation(None, start, seed, 0, 0, frozenset(), False)).shape
-    # With a batch of policies, its last axis is seldom both new and long enough for every step.
-    if (
-        by_stage is None
-        and len(leading) > len(mdp.batch_shape)
-        and leading[-1] >= max(steps, 2)
-        and (others[-1:] != leading[-1:])
-    ):
-        raise ValueError(
-            f"policy has shape {policy.shape}, which could be a batch of {leading[-1]} policies or "
-            f"one for each of {leading[-1]} stages; pass by_stage=False or by_stage=True"
-        )
-    steps, episodes = (
-        arguments.static_count("steps", steps, 0),
-        arguments.static_count("episodes", episodes, 1),
-    )
+    steps = plan.length if steps is None else steps
+    if stages and steps > stages.length:
+        raise ValueError(f"steps is {steps}, but the list has only {stages.length} models")
+    start, seed = read_start(mdp, start), read_seed(seed)
+    episodes = arguments.static_count("episodes", episodes, 1)
     names = HISTORIES if record is True else [record] if isinstance(record, str) else record or ()
     recorded = frozenset(names)
     if unknown := recorded.difference(HISTORIES):
         raise ValueError(f"cannot record {min(unknown)!r}; choose from {', '.join(HISTORIES)}")
     width = sum(mdp.dtype.itemsize if name == "rewards" else 4 for name in recorded)
-    simulation = _Simulation(policy, start, seed, steps, episodes, recorded, bool(by_stage))
+    simulation = _Simulation(stages, plan, start, seed, steps, episodes, recorded)
     check_fits(
         "the episodes", Batch.of(mdp, simulation).size * episodes * (32 + (steps + 1) * width)
     )
@@ -139,32 +121,41 @@ class _Progress(NamedTuple):
 
 @pytree
 class _Simulation:
-    policy: Any
-    start: Array
-    seed: Array
+    stages: Stages | None
+    plan: Plan
+    start: Array = axes(start_axes)
+    seed: Array = axes("?")
     steps: int = static()
     episodes: int = static()
     recorded: frozenset[str] = static()
-    by_stage: bool = static()
-
-    def member_axes(self) -> list[str]:
-        own = (
-            []
-            if self.policy is None
-            else ["?" * self.by_stage + arguments.policy_axes(self.policy)]
-        )
-        return [*own, start_axes(self.start), "?"]
 
     def __call__(self, mdp: MDP) -> Episodes:
-        policy, start, stochastic = self.policy, self.start, is_stochastic(self.policy)
-        stages, process = policy if self.by_stage else policy[None], mdp.process()
-        sound = (
-            is_sound(mdp, start) & jax.vmap(lambda x: checked_policy(process, x)[1])(stages).all()
-        )
-        stages = stages if stochastic else stages.clip(0, mdp.num_actions - 1)
-        sampler = Simulator.of(mdp, None if stochastic or self.by_stage else stages[0])
-        choices = table_sampler(stages, None, None) if stochastic else None
-        log_discount = jnp.log1p(-sampler.process.constants.complement)
+        stages, start, by_stage = self.stages, self.start, self.plan.by_stage
+        policies = self.plan.policy if by_stage else self.plan.policy[None]
+        stochastic, process = is_stochastic(policies), mdp.process()
+
+        def is_valid(time: Array) -> Array:
+            own = stages.at(time) if stages else mdp
+            valid = checked_policy(own.process() if stages else process, row_at(policies, time))[1]
+            return valid & is_sound(own, None)
+
+        times = jnp.arange(len(policies), dtype=np.int32)
+        sound = is_sound(mdp, start) & (lax.map(is_valid, times).all() if self.steps else True)
+        policies = policies if stochastic else policies.clip(0, mdp.num_actions - 1)
+        shared = Simulator.of(mdp, None if stochastic or by_stage else policies[0])
+        choices = table_sampler(policies, None, None) if stochastic and self.steps else None
+
+        def is_terminal(time: Array | int, states: Array) -> Array:
+            own = (
+                Simulator.of(stages.at(jnp.minimum(time, stages.length - 1))) if stages else shared
+            )
+            return own.is_terminal(states)
+
+        def log_weight(time: Array) -> Array:
+            if stages is None:
+                return time * jnp.log1p(-process.constants.complement)
+            return row_at(jnp.cumsum(jnp.log1p(-stages.map(lambda x: x._complement))), time - 1)
+
         start_key, action_key, outcome_key = jax.random.split(as_key(self.seed), 3)
 
         def uniforms(key: Array, time: Any) -> Array:
@@ -172,24 +163,26 @@ class _Simulation:
 
         def advance(now: _Progress) -> _Progress:
             live, states = now.states != NOWHERE, jnp.maximum(now.states, 0)
-            rows = states + now.time * mdp.num_states if self.by_stage else states
+            rows = states + now.time * mdp.num_states if by_stage else states
             if choices is None:
-                actions = gather(stages.reshape(-1), rows)
+                actions = gather(policies.reshape(-1), rows)
             else:
                 actions = choices.draw(rows, uniforms(action_key, now.time))[1]
+            sampler = Simulator.of(stages.at(now.time)) if stages else shared
             step = sampler.step(states, actions, uniforms(outcome_key, now.time))
+            ended = is_terminal(now.time + 1, jnp.maximum(step.next_states, 0))
             rewards = jnp.where(live, mdp.signed(step.rewards), 0)
             latest = {
                 "states": (now.time + 1, jnp.where(live, step.next_states, NOWHERE)),
                 "actions": (now.time, jnp.where(live, actions, NOWHERE)),
                 "rewards": (now.time, rewards),
             }
-            weight = jnp.where(now.time == 0, 1, jnp.exp(now.time * log_discount))
+            weight = jnp.where(now.time == 0, 1, jnp.exp(log_weight(now.time)))
             gain = weight * rewards if now.excess is None else weight * rewards - now.excess
             returns = now.returns + gain
             return _Progress(
                 now.time + 1,
-                jnp.where(live & ~step.ended, step.next_states, NOWHERE),
+                jnp.where(live & ~ended, step.next_states, NOWHERE),
                 returns,
                 None if now.excess is None else (returns - now.returns) - gain,
                 now.lengths + live,
@@ -208,7 +201,7 @@ class _Simulation:
         }
         last = _Progress(
             np.int32(0),
-            jnp.where(sampler.is_terminal(first) | ~sound, NOWHERE, first),
+            jnp.where(is_terminal(0, first) | ~sound, NOWHERE, first),
             unpaid,
             unpaid if mdp.dtype == np.float32 else None,
             jnp.zeros(self.episodes, np.int32),

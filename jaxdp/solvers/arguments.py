@@ -6,9 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxdp.arrays import Array, ArrayLike, as_array, is_traced, on_host, precision_of
-from jaxdp.axes import axes, pytree
+from jaxdp.arrays import Array, ArrayLike, as_array, is_traced, namespace, on_host, precision_of
+from jaxdp.axes import pytree
 from jaxdp.loop import Settings
 from jaxdp.models.base import MDP
 from jaxdp.models.labels import policy_positions, values_positions
@@ -18,6 +19,7 @@ from jaxdp.runtime.batch import Batch
 from jaxdp.runtime.members import map_members
 from jaxdp.runtime.options import Options
 from jaxdp.solution import Solution
+from jaxdp.solvers.stages import Plan, Stages, policy_axes
 from jaxdp.transitions.process import Block, is_stochastic
 
 _MAX_LENGTH = 2**31 - 2
@@ -99,15 +101,71 @@ def settings(mdp: MDP, options: Options) -> Settings:
     )
 
 
-def policy_axes(policy: Array) -> str:
-    return "SA" if is_stochastic(policy) else "S"
-
-
-def policy(mdp: MDP, name: str, given: Any, by_stage: bool = False) -> Array:
+def policy(mdp: MDP, name: str, given: Any) -> Array:
     """Integers are actions ``[..., S]``, and floats are probabilities ``[..., S, A]``.
 
     A `Solution` gives its policy, and a Series or dictionary goes by label.
     """
+    return _checked(mdp, None, name, Plan(_read_policy(mdp, name, given, False), False)).policy
+
+
+def plan(
+    mdp: MDP,
+    stages: Stages | None,
+    given: Any,
+    by_stage: bool | None,
+    horizon: int | None = None,
+    steps: int = 1,
+) -> Plan:
+    """A `policy` that may have stages: ``horizon`` if that is known, and else ``steps`` or more."""
+    if by_stage is None and isinstance(given, Solution):
+        by_stage = given.has_stages
+    array = _read_policy(mdp, "policy", given, bool(by_stage))
+    horizon, own = stages.length if stages else horizon, len(policy_axes(array))
+    leading = array.shape[:-own]
+    if by_stage is None:
+        by_stage = _has_stages(array.shape, leading, mdp.batch_shape, horizon, steps)
+    length = leading[-1] if leading else -1
+    if by_stage and (length < steps if horizon is None else length != horizon):
+        raise ValueError(
+            f"policy has shape {array.shape}, but one by stage needs an axis of {horizon or steps} "
+            "stages in front of its states; for a batch of policies, pass by_stage=False"
+        )
+    if stages and not by_stage:  # each stage forbids actions of its own
+        shape = (*leading, stages.length, *array.shape[-own:])
+        with precision_of(array.dtype):
+            xp = namespace(array)
+            array, by_stage = xp.broadcast_to(xp.expand_dims(array, -own - 1), shape), True
+    return _checked(mdp, stages, "policy", Plan(array, bool(by_stage)))
+
+
+def _has_stages(
+    shape: tuple[int, ...],
+    leading: tuple[int, ...],
+    batch: tuple[int, ...],
+    horizon: int | None,
+    steps: int,
+) -> bool:
+    """Whether the last of a policy's ``leading`` axes is time, if only one reading fits."""
+
+    def fits(axes: tuple[int, ...]) -> bool:
+        return all(
+            1 in sizes or len({*sizes}) == 1 for sizes in zip(axes[::-1], batch[::-1], strict=False)
+        )
+
+    extra = len(leading) > len(batch)
+    if horizon is None:
+        if not (extra and leading[-1] >= steps and fits(leading[:-1])):
+            return False
+    elif extra or leading[-1:] != (horizon,) or not fits(leading):
+        return extra or leading[-1:] == (horizon,)
+    raise ValueError(
+        f"policy has shape {shape}, which could be a batch of {leading[-1]} policies or one for "
+        f"each of {leading[-1]} stages; pass by_stage=False or by_stage=True"
+    )
+
+
+def _read_policy(mdp: MDP, name: str, given: Any, by_stage: bool) -> Array:
     sizes = model(mdp).num_states, mdp.num_actions
     if isinstance(given, Solution):
         if given.has_stages and not by_stage:
@@ -122,16 +180,21 @@ def policy(mdp: MDP, name: str, given: Any, by_stage: bool = False) -> Array:
             )
         given = given.policy
     array = as_array(name, policy_positions(mdp.labels, *sizes, given, _terminal(mdp)))
-    stochastic = is_stochastic(array)
-    if array.shape[-1 - stochastic :] != sizes[: 1 + stochastic]:
+    own = len(policy_axes(array))
+    if array.shape[-own:] != sizes[:own]:
         raise ValueError(
             f"{name} has dtype {array.dtype} and shape {array.shape}, but must be integer "
             f"actions [..., {sizes[0]}] or float probabilities [..., {sizes[0]}, {sizes[1]}]"
         )
+    return array
+
+
+def _checked(mdp: MDP, stages: Stages | None, name: str, given: Plan) -> Plan:
+    by_stage, stochastic = given.by_stage, is_stochastic(given.policy)
     dtype = mdp.dtype if stochastic else np.int32
-    if is_traced(array):
-        return typed(array, dtype)
-    raw = np.asarray(array)
+    if is_traced(given):
+        return Plan(typed(given.policy, dtype), by_stage)
+    raw = np.asarray(given.policy)
     if stochastic:
         clean, bad = distributions(raw)
         clean = raw if not bad.any() and np.allclose(clean, raw, 1e-6, 0) else clean
@@ -140,29 +203,37 @@ def policy(mdp: MDP, name: str, given: Any, by_stage: bool = False) -> Array:
         bad = (raw < 0) | (raw >= mdp.num_actions)
         clean = np.where(bad, 0, raw)
         rule = f"actions are the integers from 0 to {mdp.num_actions - 1}"
-    clean = typed(clean, dtype)
-    if is_traced(mdp):  # its terminal states are not known, so the solve itself has to judge
-        return typed(raw, dtype) if bad.any() else clean
-    if by_stage:  # the stages are checked as members, so they go in front of the batch's axes
-        staged = np.moveaxis(clean, -2 - stochastic, 0)
-        padding = (1,) * max(0, len(mdp.batch_shape) + 2 + stochastic - clean.ndim)
-        faults = map_members(_Faults(staged.reshape(len(staged), *padding, *staged.shape[1:])), mdp)
-        faults = faults if is_traced(faults) else np.moveaxis(np.asarray(faults), 0, -2)
-    else:
-        faults = map_members(_Faults(clean), mdp)
+    checked = Plan(typed(clean, dtype), by_stage)
+    if is_traced(mdp, stages):  # its terminal states are not known, so the solve has to judge
+        return Plan(typed(raw, dtype), by_stage) if bad.any() else checked
+    if not raw.size:
+        return checked
+    faults = map_members(_Faults(checked, stages), mdp)
     if is_traced(faults):
-        faults = np.where(_ended(mdp), _UNUSED, _ALLOWED)
+        faults = np.where(
+            np.expand_dims(_ended(mdp), -2) if by_stage else _ended(mdp), _UNUSED, _ALLOWED
+        )
     faults = np.asarray(faults)
+
+    def place(index: tuple[int, ...]) -> tuple[str, str]:
+        stage = f"stage {index[-2]}, " if by_stage else ""
+        member = describe_member(index[: -1 - by_stage])
+        return f"{name}{member}", f"at {stage}state {_state(mdp, index[-1])}"
+
     if index := first(bad & (faults != _UNUSED)):
-        where = f"{describe_member(index[:-1])} at state {_state(mdp, index[-1])}"
-        raise ValueError(f"{name}{where} is {entry(raw, index, stochastic)}; {rule}")
+        raise ValueError(f"{' '.join(place(index))} is {entry(raw, index, stochastic)}; {rule}")
     if index := first(faults >= 0):
         action = mdp.labels.actions[faults[index]] if mdp.labels else int(faults[index])
-        raise ValueError(
-            f"{name}{describe_member(index[:-1])} takes action {action!r} "
-            f"at state {_state(mdp, index[-1])}, where it is not feasible"
-        )
-    return clean
+        who, where = place(index)
+        raise ValueError(f"{who} takes action {action!r} {where}, where it is not feasible")
+    return checked
+
+
+def probabilities(mdp: MDP, policy: Array) -> Array:
+    """A checked policy as ``[..., S, A]``."""
+    if is_stochastic(policy):
+        return policy
+    return typed(policy[..., None] == np.arange(mdp.num_actions, dtype=np.int32), mdp.dtype)
 
 
 _ALLOWED, _UNUSED = -1, -2
@@ -172,7 +243,8 @@ _ALLOWED, _UNUSED = -1, -2
 class _Faults:
     """``[S]``: a forbidden action that the policy takes, `_UNUSED` if terminal, or `_ALLOWED`."""
 
-    policy: Array = axes(policy_axes)
+    plan: Plan
+    stages: Stages | None
 
     def __call__(self, mdp: MDP) -> Array:
         def find(block: Block, policy: Array) -> Array:
@@ -187,15 +259,24 @@ class _Faults:
                 found = jnp.where(forbidden, policy, _ALLOWED)
             return found if block.terminal is None else jnp.where(block.terminal, _UNUSED, found)
 
-        return mdp.process().map_blocks(find, self.policy)
+        process = mdp.process()
+
+        def at(time: Array) -> Array:
+            own = self.stages.at(time).process() if self.stages else process
+            return own.map_blocks(find, self.plan.at(time))
+
+        if not self.plan.by_stage:
+            return process.map_blocks(find, self.plan.policy)
+        return lax.map(at, jnp.arange(self.plan.length, dtype=np.int32))
 
 
 def _terminal(mdp: MDP) -> Array | None:
     return on_host(getattr(mdp, "terminal", None))
 
 
-def _ended(mdp: MDP) -> Any:
-    return False if (terminal := _terminal(mdp)) is None else terminal
+def _ended(mdp: MDP) -> Array:
+    terminal = _terminal(mdp)
+    return terminal if isinstance(terminal, np.ndarray) else np.zeros(mdp.num_states, bool)
 
 
 def _state(mdp: MDP, number: int) -> str:

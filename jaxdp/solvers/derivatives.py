@@ -3,9 +3,10 @@
 The solve itself is never differentiated. T is the algorithm's `Algorithm.fixed_point_map`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxdp import programs
 from jaxdp.arrays import Array, is_traced, on_cpu, precision_of
 from jaxdp.axes import axes, pytree, static
-from jaxdp.bellman.backup import following, under_policy
+from jaxdp.bellman.backup import finite, following, under_policy
 from jaxdp.chains.sensitivity import solve_chain
 from jaxdp.loop import Algorithm, Problem
 from jaxdp.models.base import MDP
@@ -24,10 +25,12 @@ from jaxdp.runtime.batch import Batch
 from jaxdp.runtime.members import absorbing_vmap, apply, over_batch
 from jaxdp.runtime.traced import in_one_program, mesh_of, nested
 from jaxdp.solution import Solution
-from jaxdp.solvers.arguments import policy_axes
+from jaxdp.solvers.stages import policy_axes
 from jaxdp.transitions.interface import cast
 
-_ACCURACY = 1e-6
+T = TypeVar("T")
+
+ACCURACY = 1e-6
 # A larger batch is passed over one member at a time, to bound the temporaries.
 _ENTRIES_AT_ONCE = 1 << 24
 
@@ -36,47 +39,77 @@ def with_derivative(
     solve: Callable[[MDP, Problem], Solution], mdp: MDP, problem: Problem
 ) -> Solution:
     """``solve(mdp, problem)``. Nothing more is traced unless a derivative is taken."""
-    leaves, structure = jax.tree.flatten((mdp, problem))
+    return with_rule(solve, _solution_tangents, mdp, problem)
+
+
+class Movement(NamedTuple):
+    """A model and a task, and the tangents of their leaves at some ``places``."""
+
+    mdp: MDP
+    task: Any
+    fastest: MDP  # for linear solves only: this form drops zeros, whose derivatives still count
+    places: tuple[int, ...]
+    tangents: list[Array]
+
+    def of(self, function: Callable[..., T], *others: tuple[Array, Array]) -> T:
+        """The tangent of ``function(mdp, task, *others)``, given the others with their tangents."""
+        leaves, structure = jax.tree.flatten((self.mdp, self.task))
+
+        def moved(moving: list[Array], *rest: Array) -> T:
+            return function(*structure.unflatten(_substituted(leaves, self.places, moving)), *rest)
+
+        own = [leaves[place] for place in self.places], self.tangents
+        return jax.jvp(moved, *zip(own, *others, strict=True))[1]
+
+
+def with_rule(
+    compute: Callable[[MDP, Any], T],
+    rule: Callable[[Movement, T], dict[str, Array]],
+    mdp: MDP,
+    task: Any,
+) -> T:
+    """``compute(mdp, task)``, a dataclass of whose fields some get a tangent from ``rule``."""
+    leaves, structure = jax.tree.flatten((mdp, task))
     # Concrete leaves stay concrete, and so do all under an eager `grad`: both keep the fast paths.
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
     if not places:
-        return solve(mdp, problem)
+        return compute(mdp, task)
     dtype, traced_discount = mdp.dtype, is_traced(mdp._complement)
     rest = _substituted(leaves, places, [None] * len(places))
+    dtypes = [leaves[place].dtype for place in places]
 
-    def restore(traced: Sequence[Array]) -> tuple[MDP, Problem]:
-        model, problem = structure.unflatten(_substituted(rest, places, traced))
+    def restore(traced: Sequence[Any]) -> tuple[MDP, Any]:
+        # An eager `grad` hands a Python number back as it is.
+        pairs = zip(traced, dtypes, strict=True)
+        arrays = [x if isinstance(x, jax.Array) else np.asarray(x, own) for x, own in pairs]
+        model, task = structure.unflatten(_substituted(rest, places, arrays))
         # Under an eager `grad` a traced discount is known again, and may spare compiling γ = 1.
         if traced_discount and not is_traced(model._complement):
             model = model._with(maybe_undiscounted=bool((np.asarray(model._complement) == 0).any()))
-        return model, problem
+        return model, task
 
     @jax.custom_jvp
-    def solved(*traced: Array) -> Solution:
+    def computed(*traced: Array) -> T:
         with precision_of(dtype):
-            return solve(*restore(traced))
+            return compute(*restore(traced))
 
-    @functools.partial(solved.defjvp, symbolic_zeros=True)
-    def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Solution, Solution]:
+    @functools.partial(computed.defjvp, symbolic_zeros=True)
+    def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[T, Any]:
         pairs = zip(places, tangents, strict=True)
         moving = {place: x for place, x in pairs if not isinstance(x, SymbolicZero)}
         with precision_of(dtype):
-            solution = solved(*primals)
-            zeros = jax.tree.map(lambda x: zero_from_primal(x, symbolic_zeros=True), solution)
+            result = computed(*primals)
+            zeros = jax.tree.map(lambda x: zero_from_primal(x, symbolic_zeros=True), result)
             if not moving:
-                return solution, zeros
-            model, problem = restore(primals)
-            if cause := problem.algorithm.lacks_derivative:
-                raise NotImplementedError(
-                    f"{cause}, or pass the model through jax.lax.stop_gradient"
-                )
-            # For the linear solve only: this form drops zeros, whose derivatives still count.
+                return result, zeros
+            model, task = restore(primals)
             fastest = model.fastest_form() if on_cpu() else model
-            operands = model, problem, fastest, solution, [*moving.values()]
-            return solution, zeros.replace(**programs.call(_tangents, (tuple(moving),), *operands))
+            operands = model, task, fastest, result, [*moving.values()]
+            moved = programs.call(_tangents, (rule, tuple(moving)), *operands)
+            return result, dataclasses.replace(zeros, **moved)
 
     with precision_of(dtype):
-        return solved(*(leaves[place] for place in places))
+        return computed(*(leaves[place] for place in places))
 
 
 def _substituted(leaves: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
@@ -85,37 +118,57 @@ def _substituted(leaves: Sequence[Any], places: Sequence[int], new: Sequence[Any
 
 
 def _tangents(
+    rule: Callable,
     places: tuple[int, ...],
     mdp: MDP,
-    problem: Problem,
+    task: Any,
     fastest: MDP,
-    solution: Solution,
+    result: Any,
     tangents: list[Array],
 ) -> dict[str, Array]:
-    """The tangents of the solution's fields, given those of the leaves at ``places``."""
-    leaves, structure = jax.tree.flatten((mdp, problem))
-    primals, sound = [leaves[place] for place in places], solution.converged
-    values, policy = (_zero_unless(sound, x) for x in (solution.values, solution.policy))
+    return rule(Movement(mdp, task, fastest, places, tangents), result)
 
-    def backed_up(moving: list[Array]) -> Array:
-        model, problem = structure.unflatten(_substituted(leaves, places, moving))
-        return _each(_FixedPointMap(problem.algorithm, values, policy), model)
 
-    def derived(moving: list[Array], values: Array) -> dict[str, Array]:
-        model, problem = structure.unflatten(_substituted(leaves, places, moving))
-        return _each(_Derived(problem.algorithm, values), model)
+def solve_implicitly(
+    movement: Movement,
+    system: Callable[[Array], Any],
+    inverse: Callable[[Array, bool], Any],
+    rhs: Array,
+) -> Array:
+    """The x for which the task ``system(x)`` gives ``rhs``, with derivatives of every order.
 
-    def inverse(transposed: bool, _: Callable, rhs: Array) -> Array:
-        accuracy = jnp.fmin(problem.settings.tol, _ACCURACY)
-        members = Batch.of(fastest, _Inverse(policy, rhs, accuracy, sound, transposed))
+    The task ``inverse(rhs, transposed)`` finds it.
+    """
+
+    def solve(transposed: bool, _: Callable, rhs: Array) -> Array:
+        members = Batch.of(movement.fastest, inverse(rhs, transposed))
         return absorbing_vmap(functools.partial(over_batch, apply), members)
 
     # JAX transposes loops and custom rules only in the form that linearising gives them.
-    _, product = jax.linearize(lambda x: _each(_System(policy, x), mdp), values)
-    pushed = jax.jvp(backed_up, (primals,), (tangents,))[1]
-    solvers = (functools.partial(inverse, transposed) for transposed in (False, True))
-    moved = lax.custom_linear_solve(product, pushed, *solvers)
-    return {"values": moved, **jax.jvp(derived, (primals, values), (tangents, moved))[1]}
+    zeros = jnp.zeros(rhs.shape, rhs.dtype)
+    _, product = jax.linearize(lambda x: each_member(system(x), movement.mdp), zeros)
+    solvers = (functools.partial(solve, transposed) for transposed in (False, True))
+    return lax.custom_linear_solve(product, rhs, *solvers)
+
+
+def _solution_tangents(movement: Movement, solution: Solution) -> dict[str, Array]:
+    if cause := movement.task.algorithm.lacks_derivative:
+        raise NotImplementedError(f"{cause}, or pass the model through jax.lax.stop_gradient")
+    sound, accuracy = solution.converged, jnp.fmin(movement.task.settings.tol, ACCURACY)
+    values, policy = (zero_unless(sound, x) for x in (finite(solution.values), solution.policy))
+
+    def backed_up(mdp: MDP, problem: Problem) -> Array:
+        return each_member(_FixedPointMap(problem.algorithm, values, policy), mdp)
+
+    def derived(mdp: MDP, problem: Problem, values: Array) -> dict[str, Array]:
+        return each_member(_Derived(problem.algorithm, values), mdp)
+
+    def inverse(rhs: Array, transposed: bool) -> _Inverse:
+        return _Inverse(policy, rhs, accuracy, sound, transposed)
+
+    system = functools.partial(_System, policy)
+    moved = solve_implicitly(movement, system, inverse, movement.of(backed_up))
+    return {"values": moved, **movement.of(derived, (values, moved))}
 
 
 @pytree
@@ -175,11 +228,11 @@ class _Inverse:
             return jnp.where(sound, x, jnp.where(unused, 0, np.nan)).astype(rhs.dtype)
 
 
-def _zero_unless(sound: Array, field: Array) -> Array:
+def zero_unless(sound: Array, field: Array) -> Array:
     return jnp.where(sound.reshape(sound.shape + (1,) * (field.ndim - sound.ndim)), field, 0)
 
 
-def _each(task: Callable, mdp: MDP) -> Any:
+def each_member(task: Callable, mdp: MDP) -> Any:
     """`map_members` in a form whose transpose costs what the task does."""
     batch = Batch.of(mdp, task)
     if mesh_of(batch) is not None:
