@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from jaxdp.arrays import Array, as_array, on_host
+from jaxdp.arrays import Array, adopt, as_array, on_host
 from jaxdp.models.base import MDP
 from jaxdp.models.labels import values_positions
 from jaxdp.models.table import TableMDP
@@ -91,4 +91,7 @@ def _ending_at(mdp: MDP, masks: dict[str, Array]) -> TableMDP:
     terminal = False if table.terminal is None else on_host(table.terminal)
     for mask in masks.values():
         terminal = mask | terminal
-    return table.replace(terminal=terminal, discount=np.ones(shape))
+    # More terminal states cannot make a model invalid, so nothing is checked again.
+    table = table._with(_terminal=adopt(terminal))
+    table._set_discount(1.0, table.dtype, {"the model": shape})
+    return table
