@@ -122,9 +122,10 @@ def strong_components(graph: Graph) -> np.ndarray:
     return labels
 
 
-def grouped(labels: np.ndarray, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """``states`` stably sorted by their labels, and where each label's begin. A counting sort."""
-    table = sparse(states, labels.take(states), np.arange(len(states) + 1), len(labels)).tocsc()
+def grouped(labels: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """``members`` stably sorted by their labels, and where each label's begin. A counting sort."""
+    own, places = labels.take(members), np.arange(len(members) + 1, dtype=np.int32)
+    table = sparse(members, own, places, 1 + own.max(initial=0)).tocsc()
     return table.data, table.indptr[np.r_[True, table.indptr[1:] > table.indptr[:-1]]]
 
 

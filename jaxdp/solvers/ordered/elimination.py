@@ -79,8 +79,7 @@ def factorise(moves: csr_array, exits: np.ndarray) -> Work[Factors]:
         into = np.bincount(heads, minlength=size)
         gone = _independent(tails, heads, out * into - out - into + random.random(size))
         kept = np.flatnonzero(~gone)
-        # Slow progress is worth having only if a factorisation is within reach.
-        if len(gone) - len(kept) < size / (32 if size < 8 * _DENSE else 6):
+        if len(kept) > size * 31 / 32:
             break
         step = Round(leaving, gone, kept, moves[kept], _onward(moves, gone, kept, tails))
         moves, exits = step.rows @ step.onward, exits.take(kept) + step.rows @ (exits * gone)
@@ -117,13 +116,13 @@ def _perturbation(roundings: int, *factors: np.ndarray) -> float:
 def _independent(tails: np.ndarray, heads: np.ndarray, fill: np.ndarray) -> np.ndarray:
     """States with no move between them, whose elimination adds few entries (Luby, 1986)."""
     chosen, free = np.zeros(len(fill), bool), fill <= np.median(fill[:: 1 + len(fill) // 999]) + 4
-    losers = np.where(fill.take(tails) > fill.take(heads), tails, heads)
-    for _ in range(2):
-        new = free.copy()
-        new[losers[free.take(tails) & free.take(heads)]] = False
+    for _ in range(3):
+        rivals = np.flatnonzero(free.take(tails) & free.take(heads))
+        tails, heads, new = tails.take(rivals), heads.take(rivals), free.copy()
+        new[np.where(fill.take(tails) > fill.take(heads), tails, heads)] = False
         chosen |= new
         free &= ~new
-        free[tails[new.take(heads)]] = free[heads[new.take(tails)]] = False
+        free[tails.compress(new.take(heads))] = free[heads.compress(new.take(tails))] = False
     return chosen
 
 

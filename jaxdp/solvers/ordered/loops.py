@@ -7,6 +7,7 @@ from jaxdp.chains.components import (
     Work,
     approach,
     end_components,
+    grouped,
     pointers,
     reaching,
     reaching_surely,
@@ -37,10 +38,11 @@ def solve_loops(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
     labels = numbers.take(labels)
     usable = ~graph.any_entry(doomed.take(graph.moves.indices)) & ~doomed.take(graph.owners)
     pairs = np.flatnonzero(usable & ~(free & rule.must_end))
-    pairs = pairs[np.argsort(labels[graph.owners[pairs]], kind="stable")]
+    owners = labels.take(graph.owners)
+    pairs = grouped(owners, pairs)[0]
     rows = graph.moves[pairs]
     merged = Graph(
-        pointers(np.bincount(labels[graph.owners[pairs]], minlength=graph.size)),
+        pointers(np.bincount(owners.take(pairs), minlength=graph.size)),
         sparse(rows.data, labels.take(rows.indices), rows.indptr, graph.size),
         graph.rewards[pairs],
     )
