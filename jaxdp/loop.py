@@ -228,7 +228,7 @@ class Run:
         )
 
     def finish(self, state: State) -> Solution:
-        fields = self.algorithm.answer(self.context, state.iterate)
+        fields: dict[str, Any] = self.algorithm.answer(self.context, state.iterate)
         bound = state.error_bound
         if "error_bound" in fields:  # for states that the tolerance does not apply to
             margins = self._with_margins(fields["error_bound"], 0, abs(fields["values"]).max())

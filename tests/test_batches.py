@@ -136,8 +136,8 @@ def test_failures_name_the_member_and_the_states():
     )
     message = str(jaxdp.ConvergenceError(solution))
     assert "1 of 2 members (1)" in message
-    assert "In member 1, state 1 can gain for ever" in message
-    assert "state 2 can only lose for ever" in message
+    assert "In member 1, state 1 can add up to +inf" in message
+    assert "state 2 can add up to -inf" in message
 
 
 def test_a_table_is_packed_once_and_forgotten_with_its_model(monkeypatch):

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import sparse
+from scipy.sparse import linalg
 
 import jaxdp
 from jaxdp import Status, problems
@@ -140,3 +142,34 @@ def test_a_time_limit_leaves_a_policy_and_no_false_bound():
 def test_a_goal_must_be_a_mask():
     with pytest.raises(ValueError, match="goal must be a mask"):
         jaxdp.shortest_path(walk(3, 0.5), [2])
+
+
+def test_a_goal_may_be_named():
+    labels = jaxdp.Labels("abc", ["go"], {"top": np.array([False, False, True])})
+    mdp = walk(3, 0.25).with_labels(labels)
+    for goal in "top", {"c": True}:
+        np.testing.assert_allclose(jaxdp.reach_probability(mdp, goal).values, [0, 0.25, 1])
+    with pytest.raises(ValueError, match=r"\['top'\]"):
+        jaxdp.shortest_path(mdp, "bottom")
+
+
+def test_only_some_members_of_a_batch_are_undiscounted():
+    mdp = walk(40, 0.0).replace(discount=[[0.5], [1.0], [0.9]])
+    values = jaxdp.solve(mdp, tol=[1e-8, 1e-9]).values
+    exact = [-np.cumsum(np.r_[0, discount ** np.arange(39)]) for discount in (0.5, 1.0, 0.9)]
+    np.testing.assert_allclose(values, np.stack([exact, exact], 1), atol=1e-8)
+
+
+def test_a_large_slippery_lake():
+    cells = np.where(np.random.default_rng(0).random((60, 60)) < 0.1, "H", ".")
+    cells[0, 0], cells[-1, -1] = ".", "G"
+    lake = problems.grid_world(cells, slip=2 / 3, discount=1.0, sparse=True)
+    goal, solution = np.arange(3600) == 3599, jaxdp.solve(lake)
+    assert solution.error_bound <= 1e-6 and solution.values[0] > 0.9
+    # The policy's own chances, by a factorisation that shares nothing with the solver.
+    taken = np.arange(3600), solution.policy
+    chances = lake.probabilities[taken] * ((solution.values > 0) & ~lake.terminal)[:, None]
+    places = np.arange(3600).repeat(chances.shape[1]), lake.successors[taken].ravel()
+    moves = sparse.csc_array((chances.ravel(), places), shape=(3600, 3600))
+    earns = linalg.spsolve(sparse.eye_array(3600, format="csc") - moves, moves @ goal)
+    np.testing.assert_allclose(solution.values, earns, atol=1e-6)

@@ -200,13 +200,13 @@ def _safe(graph: Graph, havens: np.ndarray) -> np.ndarray:
     """``[L]``: the pairs after which one can go on for ever, or arrive in ``havens[S]``."""
     dead, count = np.flatnonzero(graph.terminal & ~havens), len(graph.rewards)
     incoming = graph.moves.tocsc()
-    states, entries = capacities(graph.size, max(incoming.nnz, 8 * count))
+    states, entries = capacities(graph.size, max(incoming.nnz, 4 * count))
     by_state = incoming.indptr, dead, np.diff(graph.starts) + havens
     owners = run(
         _eliminate,
         *(padded(x, states, np.int32) for x in by_state),
         padded(incoming.indices, entries, np.int32),
-        padded(graph.owners, entries // 8, np.int32),
+        padded(graph.owners, entries // 4, np.int32),
         np.int32(len(dead)),
     )
     return owners[:count] >= 0

@@ -48,9 +48,9 @@ def loop(first: jax.Array, last: jax.Array, body: Callable, carry: Any) -> Any:
 def capacities(num_states: int, num_entries: int) -> tuple[int, int]:
     """Lengths for arrays over states and over entries, with room for a closing pointer."""
     states = max(1 << 16, 1 << num_states.bit_length())
-    entries = 16 * states
+    entries = max(1 << 20, 4 * states)
     while entries <= num_entries:
-        entries *= 8
+        entries *= 4
     return states, entries
 
 

@@ -70,7 +70,7 @@ def _where(solution: Solution, cause: Status, member: tuple[int, ...]) -> list[s
         return []
     values = np.asarray(solution.values)[member]
     values = values.reshape(-1, values.shape[-1])[0]  # of a horizon, the first stage
-    marks = {"can gain for ever": values == np.inf, "can only lose for ever": values == -np.inf}
+    marks = {"can add up to +inf": values == np.inf, "can add up to -inf": values == -np.inf}
     if cause == Status.INVALID:
         faulty = ~np.isfinite(values)
         marks = {} if faulty.all() else {"got no finite value": faulty}
@@ -121,7 +121,11 @@ def mask_failures(solution: Solution) -> Solution:
         spread = converged.reshape(converged.shape + (1,) * (field.ndim - converged.ndim))
         return jnp.where(spread, field, np.nan)
 
-    fields = {name: getattr(solution, name) for name in ("values", "q", "gain")}
+    fields = {
+        name: getattr(solution, name) for name in ("values", "q", "gain", "gains", "log_policy")
+    }
+    if jnp.issubdtype(solution.policy.dtype, jnp.floating):
+        fields["policy"] = solution.policy
     return solution.replace(**{name: mask(x) for name, x in fields.items() if x is not None})
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxdp.arrays import Array, adopt, as_array, on_host
 from jaxdp.models.base import MDP
+from jaxdp.models.function import FunctionMDP
 from jaxdp.models.labels import values_positions
 from jaxdp.models.table import TableMDP
 from jaxdp.models.validation import as_mask, batch_axes, common_batch_shape
@@ -28,7 +29,8 @@ def reach_probability(
 
     Args:
         mdp: A model, or a batch of them with axes ``...``.
-        goal: A mask ``[..., S]``, or a Series or dictionary of booleans by state.
+        goal: A mask ``[..., S]``, a Series or dictionary of booleans by state, or the name of
+            one of the masks in the model's labels.
         avoid: Another mask. Entering one of its states first counts as missing the goal, unless
             that state is in ``goal`` too.
         minimize: Find the policy that is least likely to reach the goal.
@@ -58,7 +60,8 @@ def shortest_path(mdp: MDP, goal: Any, **options: Unpack[Options]) -> Solution:
 
     Args:
         mdp: A model, or a batch of them with axes ``...``.
-        goal: A mask ``[..., S]``, or a Series or dictionary of booleans by state.
+        goal: A mask ``[..., S]``, a Series or dictionary of booleans by state, or the name of
+            one of the masks in the model's labels.
         **options: See `Options`.
 
     Returns:
@@ -76,6 +79,13 @@ def shortest_path(mdp: MDP, goal: Any, **options: Unpack[Options]) -> Solution:
 
 def _mask(mdp: MDP, name: str, given: Any) -> Array:
     size = arguments.model(mdp).num_states
+    if isinstance(given, str):
+        if given not in (named := mdp.labels.masks if mdp.labels else {}):
+            raise ValueError(
+                f"{name} is {given!r}, but the model's named sets of states are {list(named)}; "
+                "pass one of those, or a mask of booleans"
+            )
+        given = named[given]
     mask = as_mask(
         name, as_array(name, values_positions(mdp.labels, size, given, np.ones(size, bool)))
     )
@@ -85,6 +95,8 @@ def _mask(mdp: MDP, name: str, given: Any) -> Array:
 
 def _ending_at(mdp: MDP, masks: dict[str, Array]) -> TableMDP:
     """The undiscounted model in which the states of ``masks`` are terminal too."""
+    if mdp.transition_storage is None and not isinstance(mdp, FunctionMDP):
+        raise TypeError(f"goals need a model in discrete time, not a {type(mdp).__name__}")
     table = mdp if isinstance(mdp, TableMDP) else mdp.to_sparse()
     batches = {name: mask.shape[:-1] for name, mask in masks.items()}
     shape = common_batch_shape({"the model": mdp.batch_shape, **batches})

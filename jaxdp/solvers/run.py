@@ -53,14 +53,14 @@ def _solve(options: Options, mdp: MDP, problem: Problem) -> Solution:
     device = (read_devices(options.get("devices")) or [default_device()])[0]
     on_cpu = not like_accelerator(device.platform)
 
-    def solve(batch: Batch) -> Solution:
+    def solve(batch: Batch, options: Options = options) -> Solution:
         mdp, problem = batch.operands
-        if is_concrete(batch) and (solution := solve_along_graph(batch, options)) is not None:
+        if is_concrete(batch) and (solution := solve_along_graph(batch, options, solve)):
             return solution
         if problem.settings.rtol is not None:
             raise ValueError(
-                "rtol needs solve, evaluate_policy, reach_probability or shortest_path, called on "
-                "a CPU, outside jit and vmap and without checkpoint or devices, for a model whose "
+                "rtol needs solve, evaluate_policy, reach_probability or shortest_path, called "
+                "outside jit and vmap and without checkpoint or devices, for a model whose "
                 "transitions can be listed; pass tol instead"
             )
         fastest = mdp.fastest_form() if on_cpu else mdp

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -119,7 +120,7 @@ class WithHistory(Wrapper):
         process, first = context.process, context.settings.initial_values
         first = jnp.zeros(process.num_states, process.dtype) if first is None else first
 
-        def advance(values: Array, count: Array) -> tuple[Array, tuple[Array, Array]]:
+        def advance(values: jax.Array, count: jax.Array) -> tuple[jax.Array, tuple]:
             after = self.sweep(process, values, count) if self.sweep else backup(process, values)
             return after, (values, norm(after - values))
 

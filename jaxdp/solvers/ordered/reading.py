@@ -11,6 +11,8 @@ from jaxdp.chains.components import Graph, owners_of, pointers, sparse
 from jaxdp.models.table import TableMDP
 from jaxdp.models.validation import INVALID, LEAKING
 from jaxdp.solvers.ordered.sweeps import TINY
+from jaxdp.transitions.compressed import Compressed
+from jaxdp.transitions.padded import Padded
 from jaxdp.transitions.pairs import ListedPairs
 from jaxdp.transitions.process import is_stochastic
 
@@ -32,8 +34,10 @@ def read(mdp: TableMDP, policy: np.ndarray | None, paid: bool) -> Reading | None
     fault, which is possible only if it was never checked.
     """
     storage, size, layout = mdp._transitions, mdp.num_states, mdp._transitions.pairs
+    assert isinstance(storage, Padded | Compressed)
     count, width = math.prod(layout.shape), storage.entry_shape[-1]
-    groups = np.arange(count + 1) if getattr(storage, "starts", None) is None else storage.starts
+    groups = storage.starts if isinstance(storage, Compressed) else None
+    groups = np.arange(count + 1, dtype=np.int32) if groups is None else groups
     chances = np.asarray(storage.probabilities, np.float64).reshape(-1)
     table = sparse(chances, np.reshape(storage.successors, -1), groups * width, size + 1)
     starts = (

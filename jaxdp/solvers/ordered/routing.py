@@ -6,12 +6,12 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxdp.arrays import _host
+from jaxdp.arrays import _host, adopt
 from jaxdp.loop import Algorithm, Problem
 from jaxdp.models.base import MDP
 from jaxdp.models.function import FunctionMDP
 from jaxdp.models.table import TableMDP
-from jaxdp.runtime.batch import Batch
+from jaxdp.runtime.batch import Batch, store_rows
 from jaxdp.runtime.options import Options
 from jaxdp.runtime.progress import Deadline, ProgressBar
 from jaxdp.solution import Solution, Status
@@ -20,6 +20,7 @@ from jaxdp.solvers.ordered.solving import Tolerance, solve
 from jaxdp.solvers.undiscounted import Fastest, Modified, Sweeping, Undiscounted
 from jaxdp.solvers.undiscounted.reaching import Reaching
 from jaxdp.solvers.wrappers import Following
+from jaxdp.transitions.borrowed import Borrowed
 from jaxdp.transitions.compressed import Compressed
 from jaxdp.transitions.dense import Dense
 from jaxdp.transitions.padded import Padded
@@ -32,30 +33,48 @@ _FEW_MEMBERS = 256
 _LONG_ROW, _FEW_ENTRIES = 64, 1 << 20
 # A function model's table would take about five gigabytes beyond this.
 _MOST_ENTRIES = 50_000_000
+_MOST_STORED = 1 << 28  # so that 32 bits can number the padded entries
 
 
-def solve_along_graph(batch: Batch, options: Options) -> Solution | None:
-    """None if the loop should solve this batch."""
+def solve_along_graph(
+    batch: Batch, options: Options, otherwise: Callable[[Batch, Options], Solution]
+) -> Solution | None:
+    """None if the loop should solve this batch. ``otherwise`` solves its discounted members."""
     mdp, problem = batch.operands
-    if not (_can_list(mdp, options) and _pays(batch, options)):
+    if any(len(getattr(x, "devices", tuple)()) > 1 for x in batch.leaves):
         return None
-    deadline, table = Deadline(options.get("time_limit")), mdp.to_sparse()
-    if not isinstance(table.transition_storage, Padded | Compressed):
+    if problem.settings.rtol is not None:
+        chosen, pays = np.ones(batch.size, bool), _unwrapped(problem.algorithm).name == "solve"
+    elif pays := mdp.maybe_undiscounted:
+        problem = Problem(problem.algorithm.undiscounted() or problem.algorithm, problem.settings)
+        chosen = np.broadcast_to(np.asarray(mdp._complement) == 0, batch.shape).ravel()
+        pays = chosen.any() and _pays(mdp, problem, batch.size, options)
+    if not (pays and _can_list(mdp, options)):
         return None
-    batch = jax.tree.map(np.asarray, Batch.of(table, problem))
+    deadline = Deadline(options.get("time_limit"))
+    listed = jax.tree.map(np.asarray, Batch.of(mdp.to_sparse(), problem))
     solutions: list[Solution] = []
-    with ProgressBar(options.get("progress"), "members", batch.size) as bar:
+    with ProgressBar(options.get("progress"), "members", int(chosen.sum())) as bar:
 
         def out_of_time() -> bool:
             bar.show(len(solutions))
             return deadline.passed
 
-        for number in range(batch.size):
-            if (found := _solve_member(*batch.take(number).operands, out_of_time)) is None:
+        for number in np.flatnonzero(chosen).tolist():
+            if (found := _solve_member(*listed.take(number).operands, out_of_time)) is None:
                 return None
             solutions.append(found)
-        bar.show(batch.size)
-    return jax.tree.map(lambda *x: np.reshape(x, (*batch.shape, *x[0].shape)), *solutions)
+        bar.show(len(solutions))
+    table = jax.tree.map(lambda *members: np.stack(members), *solutions)
+    if len(others := np.flatnonzero(~chosen)):
+        mdp, problem = jax.tree.map(adopt, jax.tree.map(np.asarray, batch).take(others)).operands
+        left = None if options.get("time_limit") is None else deadline.remaining
+        rest = otherwise(
+            Batch.of(mdp._with(maybe_undiscounted=False), problem), options | {"time_limit": left}
+        )
+        table = store_rows(None, batch.size, np.flatnonzero(chosen), table)
+        table = store_rows(table, batch.size, others, rest)
+    return jax.tree.map(lambda x: x.reshape((*batch.shape, *x.shape[1:])), table)
 
 
 def _unwrapped(algorithm: Algorithm) -> Algorithm:
@@ -65,20 +84,16 @@ def _unwrapped(algorithm: Algorithm) -> Algorithm:
 def _can_list(mdp: MDP, options: Options) -> bool:
     if _host() is None or any(options.get(x) is not None for x in ("checkpoint", "devices")):
         return False
-    if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(mdp)):
-        return False
     if any(getattr(mdp, name, None) is not None for name in ("then", "discount_per")):
         return False
     if isinstance(mdp, FunctionMDP):
         return math.prod(mdp.batch_shape) * mdp.sweep_entries <= _MOST_ENTRIES
-    return isinstance(mdp.transition_storage, Dense | Padded | Compressed)
+    stored = isinstance(mdp.transition_storage, Dense | Borrowed | Padded | Compressed)
+    return stored and mdp.sweep_entries <= _MOST_STORED
 
 
-def _pays(batch: Batch, options: Options) -> bool:
-    mdp, problem = batch.operands
+def _pays(mdp: MDP, problem: Problem, members: int, options: Options) -> bool:
     method = _unwrapped(problem.algorithm)
-    if problem.settings.rtol is not None:
-        return method.name == "solve"
     if type(method) not in (Fastest, Modified, Sweeping, Undiscounted):
         return False
     pairs = mdp.num_states * mdp.num_actions
@@ -87,7 +102,7 @@ def _pays(batch: Batch, options: Options) -> bool:
         return False
     # Whoever names a method or counts its iterations gets that method, while that is quick.
     unnamed = type(method) is Fastest and options.get("max_iterations") is None
-    return mdp.num_states > _FEW_STATES or (unnamed and batch.size <= _FEW_MEMBERS)
+    return mdp.num_states > _FEW_STATES or (unnamed and members <= _FEW_MEMBERS)
 
 
 @np.errstate(all="ignore")

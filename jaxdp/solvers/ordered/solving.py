@@ -78,20 +78,21 @@ def solve(
         cancellation: The most that cancelled in forming an expected reward.
         out_of_time: Called after each short piece of work.
     """
-    best, proved = None, False
+    answers: list[Answer] = []
     for attempt, bonus in enumerate([tolerance.bonus(), Bonus(), Bonus()], 1):
         rule = Rule(bonus, must_end, cancellation, capped=attempt == 3)
         outcome, late = _carry_out(_solve_in_order(graph, values, rule), out_of_time)
-        new = _answer(outcome, tolerance.dtype, attempt)
-        if new.status != Status.STALLED:
-            return new
-        if outcome.proved and tolerance.met(new.values, new.errors, attempt > 1):
-            return new._replace(status=Status.CONVERGED)
-        if best is None or new.errors.max() < best.errors.max() or not (late or proved):
-            best, proved = new, outcome.proved
+        answer = _answer(outcome, tolerance.dtype, attempt)
+        if answer.status != Status.STALLED:
+            return answer
+        if outcome.proved and tolerance.met(answer.values, answer.errors, attempt > 1):
+            return answer._replace(status=Status.CONVERGED)
+        # Among equal bounds, the latest attempt that was finished has the best estimates.
+        answers = [*answers, answer] if late else [answer, *answers]
         if late:
-            return best._replace(status=Status.TIME_LIMIT)
-    return best._replace(attempts=attempt)
+            break
+    best = min(answers, key=lambda answer: answer.errors.max())
+    return best._replace(status=Status.TIME_LIMIT if late else Status.STALLED, attempts=attempt)
 
 
 def _carry_out(work: Work[Outcome], out_of_time: Callable[[], bool]) -> tuple[Outcome, bool]:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
+from jaxdp.arrays import Array
 from jaxdp.axes import pytree, static
 from jaxdp.chains.components import Graph, Work
 from jaxdp.chains.scalar import as_one, at, capacities, loop, padded, put, repeat, run
@@ -33,12 +33,12 @@ class Bonus(NamedTuple):
     relative: float = 0.0
     absolute: float = 0.0
 
-    def of(self, size: ArrayLike, xp: Any = np) -> ArrayLike:
+    def of(self, size: Array, xp: Any = np) -> Array:
         scaled, least = self.relative * size, 16 * EPSILON * size + 1e-300
         return least + xp.where(scaled < self.absolute, scaled, self.absolute)
 
 
-def rounding(terms: ArrayLike, size: ArrayLike, visits: ArrayLike) -> ArrayLike:
+def rounding(terms: Array, size: Array, visits: Array) -> Array:
     """The error of a lookahead whose terms add up to ``size`` in magnitude, underflow included.
 
     It allows for weights and rewards that are themselves means of up to so many terms.
@@ -93,11 +93,11 @@ class Buffers(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    component: int = 0
-    sweeps: int = 0  # of that component
-    slow: bool = False  # halted there
-    lower_holds: bool = True  # in the components before it
-    upper_holds: bool = True
+    component: Array | int = 0
+    sweeps: Array | int = 0  # of that component
+    slow: Array | bool = False  # halted there
+    lower_holds: Array | bool = True  # in the components before it
+    upper_holds: Array | bool = True
 
 
 def sweep(

@@ -42,7 +42,9 @@ class Reaching(Wrapper):
 
     def answer(self, context: Wrapped, iterate: Any) -> dict[str, Array]:
         fields = super().answer(context, iterate)
-        return fields | {"values": self.reported(fields["values"] + context.process.prize)}
+        return fields | {
+            "values": self.reported(fields["values"] + self.prize(context.process.dtype))
+        }
 
     def fixed_point_map(self, process: Process, values: Array, policy: Array) -> Array:
         return under_policy(process, lambda block: block.expect(values), policy)
