@@ -19,7 +19,7 @@ _MODULES = {
     "solvers.action_values": "q_value_iteration",
     "solvers.adaptive": "solve",
     "solvers.asynchronous": "async_value_iteration",
-    "solvers.constrained": "ConstrainedSolution solve_constrained",
+    "analysis.constrained": "ConstrainedSolution solve_constrained",
     "solvers.evaluation": "evaluate_policy",
     "solvers.goals": "reach_probability shortest_path",
     "solvers.horizon": "backward_induction",

@@ -1,5 +1,6 @@
 """The GPU's schedule, run on the CPU, and the programs that a GPU would be given."""
 
+import math
 import re
 
 import jax
@@ -26,11 +27,11 @@ def calls(monkeypatch):
     """The width, the sweeps and the bytes of each vectorised call."""
     seen, run = [], programs.call
 
-    def spy(function, static, batch, *rest):
+    def spy(function, static, batch, *rest, **options):
         if function is schedules.together:
             sweeps = float(rest[1][0]) if rest[1] else None
-            seen.append((static[1], sweeps, sum(leaf.nbytes for leaf in batch.leaves)))
-        return run(function, static, batch, *rest)
+            seen.append((math.prod(static[1]), sweeps, sum(leaf.nbytes for leaf in batch.leaves)))
+        return run(function, static, batch, *rest, **options)
 
     monkeypatch.setattr(programs, "call", spy)
     return seen
@@ -46,6 +47,13 @@ def test_a_batch_larger_than_the_device_streams_through_it(monkeypatch, calls):
     assert max(size for *_, size in calls) < 60_000 / 4
     expected = R + discount[..., None, None] * np.einsum("bsat,dbt->dbsa", P, solution.values)
     np.testing.assert_allclose(jaxdp.q_values(mdp, solution.values), expected)
+
+
+def test_a_model_larger_than_the_device_is_refused_with_its_size(monkeypatch):
+    monkeypatch.setattr(schedules, "free_memory", lambda device: 1 << 20)
+    mdp = DenseMDP(np.full((512, 2, 512), 1 / 512), np.zeros((512, 2)), 0.9)
+    with pytest.raises(MemoryError, match=r"512 states needs at least 4 MiB .* has 1 MiB free"):
+        jaxdp.solve(mdp)
 
 
 def test_one_slow_member_does_not_hold_up_the_rest(monkeypatch, calls, tmp_path):

@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdp import programs
 from jaxdp.runtime import tuning
 from jaxdp.runtime.batch import Batch, store_rows
 from jaxdp.runtime.placement import Placement
@@ -65,6 +66,9 @@ class Driver:
         self.unfinished: set[Group] = set()
         # A batch's is a table on the host, and a single model's stays on its device.
         self._solution: Any = None
+        # The results of groups that go on stay on the device until somebody asks for them.
+        self._unrecorded: dict[Group, tuple[Solution, np.ndarray]] = {}
+        self._on_device = False  # whether `_solution` is that of one group, as its device gave it
         self._lock = threading.Lock()
         # Whatever the time limit, a call takes one step: it needs a result, and a resumed run
         # must get on.
@@ -134,10 +138,15 @@ class Driver:
                 seconds = time.perf_counter() - started
                 pace.observe(float(work), schedule.cost(count) * sweeps, seconds)
             with self._lock:
-                self._record(group, solution, status)
+                self._unrecorded.pop(group, None)
                 later = dataclasses.replace(group, state=state, spent=group.spent + sweeps)
                 # Under a time limit, all groups get their turn.
-                self._requeue(later, status, running, first=math.isinf(left))
+                if schedule.regroups(count, len(running)):
+                    self._record(group, solution, status)
+                    self._regroup(later, status, running, first=math.isinf(left))
+                else:
+                    self._unrecorded[later] = solution, status
+                    self._add(later, first=math.isinf(left))
                 self.unfinished.remove(group)
                 self._advanced = True
             attend()
@@ -154,15 +163,13 @@ class Driver:
             launch_bound=schedule.accelerated and load <= tuning.LAUNCH_ENTRIES,
         )
 
-    def _requeue(self, group: Group, status: np.ndarray, running: np.ndarray, first: bool) -> None:
+    def _regroup(self, group: Group, status: np.ndarray, running: np.ndarray, first: bool) -> None:
         """Leave the finished members behind, and start the stalled ones again in float64."""
         schedule, members = group.schedule, group.members
         if self._may_widen and not group.stage.widened:
             stuck = members[np.isin(status, WIDENED_AFTER)]
             self._add_all(schedule, stuck, group.stage._replace(widened=True))
-        if len(running) == len(members):
-            self._add(group, first)
-        elif len(running):
+        if len(running):
             state = schedule.padded(schedule.rows(group.state, running), len(running))
             self._add(dataclasses.replace(group, members=members[running], state=state), first)
 
@@ -182,14 +189,35 @@ class Driver:
             bounds = group.schedule.rows(solution.error_bound, which)
             before = np.asarray(self._solution.error_bound).reshape(-1)[numbers]
             which = np.flatnonzero((status != _RUNNING) | (bounds <= before))
-        if self._batch.shape:
+        if self._is_final(group, status):
+            self._solution, self._on_device = solution, True
+        elif self._batch.shape:
             rows = group.schedule.rows(solution, which)
             self._solution = store_rows(self._solution, self._batch.size, numbers[which], rows)
         elif len(numbers[which]):
             self._solution = solution
 
+    def _is_final(self, group: Group, status: np.ndarray) -> bool:
+        """Whether these are the results of the whole batch, and lie where they are wanted."""
+        waiting = (_RUNNING, *WIDENED_AFTER * self._may_widen)
+        return (
+            isinstance(self._placement.members, jax.Device)
+            and isinstance(group.schedule, Together)
+            and len(status) == self._batch.size
+            and not group.stage.widened
+            and not np.isin(status, waiting).any()
+        )
+
+    def _latest(self) -> Any:
+        while self._unrecorded:
+            group, results = self._unrecorded.popitem()
+            self._record(group, *results)
+        return self._solution
+
     def _result(self) -> Solution:
-        solution = self._solution
+        solution = self._latest()
+        if self._on_device:
+            return programs.call(_as_batch, (self._batch.shape,), solution)
         if self.unfinished:
             solution = jax.tree.map(np.array, solution)
             status, bound = solution.status.reshape(-1), solution.error_bound.reshape(-1)
@@ -197,7 +225,7 @@ class Driver:
                 numbers = group.schedule.numbers[group.members]
                 if group.state is None and not group.stage.widened:
                     status[numbers], bound[numbers] = _RUNNING, np.inf
-                late = np.isin(status[numbers], (_RUNNING, *WIDENED_AFTER * group.stage.widened))
+                late = np.isin(status[numbers], (_RUNNING, *WIDENED_AFTER * self._may_widen))
                 status[numbers[late]] = Status.TIME_LIMIT
         if self._batch.shape:
             solution = self._placement.gathered(solution)
@@ -206,21 +234,27 @@ class Driver:
     def progress(self) -> tuple[int, float | None]:
         """The iterations or members that are done, and the largest bound of what is not."""
         with self._lock:
-            solution, groups = self._solution, list(self.unfinished)
+            solution, groups = self._latest(), list(self.unfinished)
         if solution is None:
             return 0, None
         if not self._batch.shape:
             return int(solution.iterations), float(solution.error_bound)
-        bounds = solution.error_bound[solution.status == _RUNNING]
-        done = sum(len(s.numbers) for s in self._queues) - sum(len(g.members) for g in groups)
+        running = np.asarray(solution.status) == _RUNNING
+        bounds = np.asarray(solution.error_bound)[running]
+        done = sum(len(schedule.numbers) for schedule in self._queues)
+        for group in groups:
+            numbers = group.schedule.numbers[group.members]
+            done -= len(numbers) if group.state is None else int(running[numbers].sum())
         return done, bounds.max() if len(bounds) else None
 
     def saved(self) -> dict[str, np.ndarray]:
         """The results so far, then the members and states of the unfinished groups by stage."""
         with self._lock:
-            groups, solution = list(self.unfinished), jax.tree.map(np.array, self._solution)
+            groups, solution = list(self.unfinished), jax.tree.map(np.array, self._latest())
         if solution is None:
             return {}
+        if self._on_device:
+            solution = _as_batch((self._batch.size,), solution)
         arrays = {name: x for name in _FIELDS if (x := getattr(solution, name)) is not None}
         parts = collections.defaultdict(list)
         for group in groups:
@@ -245,6 +279,10 @@ class Driver:
             for chunk, at in zip(schedule.chunks(members), schedule.chunks(rows), strict=True):
                 state = schedule.padded([leaf[at] for leaf in leaves], len(chunk))
                 self._add(Group(schedule, chunk, stage, state if started else None))
+
+
+def _as_batch(shape: tuple[int, ...], rows: Solution) -> Solution:
+    return jax.tree.map(lambda x: x[: math.prod(shape)].reshape(shape + x.shape[1:]), rows)
 
 
 def _name(stage: Stage, started: bool) -> str:

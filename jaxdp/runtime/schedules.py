@@ -21,20 +21,34 @@ from jaxdp.runtime import tuning
 from jaxdp.runtime.batch import Batch
 from jaxdp.runtime.kernel import as_one_kernel
 
+_SPARE_MEMORY = 1 << 30  # bytes that a device is taken to have if it does not say
+
 
 def alone(function: Callable, batch: Batch, rows: tuple, shared: tuple) -> Any:
     """A batch without batch axes; nor have ``rows`` and the results."""
     return _fused(function)(*batch.operands, *rows, *shared)
 
 
-def together(function: Callable, size: int, batch: Batch, rows: tuple, shared: tuple) -> Any:
-    """``vmap``: all members take each step, until the slowest has ended."""
+def together(function: Callable, shape: tuple, batch: Batch, rows: tuple, shared: tuple) -> Any:
+    """``vmap``: all members take each step, until the slowest has ended.
+
+    There is one for each axis of ``shape``, so that no leaf is copied. ``rows`` and the results
+    have one axis for all members.
+    """
 
     def member(leaves: list[Array], rows: tuple) -> Any:
         return function(*batch.structure.unflatten(leaves), *rows, *shared)
 
-    axes = [0 if own else None for own in batch.own_shapes]
-    return jax.vmap(member, (axes, 0), axis_size=size)(batch.leaves, rows)
+    mapped, owns = member, [(1,) * (len(shape) - len(own)) + own for own in batch.own_shapes]
+    for axis, size in reversed(list(enumerate(shape))):
+        axes = [0 if own[axis] > 1 else None for own in owns]
+        mapped = jax.vmap(mapped, (axes, 0), axis_size=size)
+    leaves = [
+        leaf.reshape([n for n in own if n > 1] + list(leaf.shape[len(own) :]))
+        for leaf, own in zip(batch.leaves, batch.own_shapes, strict=True)
+    ]
+    results = mapped(leaves, jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), rows))
+    return jax.tree.map(lambda x: x.reshape(math.prod(shape), *x.shape[len(shape) :]), results)
 
 
 def in_turn(
@@ -76,10 +90,10 @@ def like_accelerator(platform: str) -> bool:
     return bool(asked) or platform != "cpu"
 
 
-def free_memory(device: Any) -> int:
-    """Bytes. A device that does not say, such as a CPU, is taken to have a gigabyte to spare."""
+def free_memory(device: Any) -> int | None:
+    """Bytes, or None for a device that does not say, such as a CPU."""
     stats = device.memory_stats() or {}
-    return stats.get("bytes_limit", 1 << 30) - stats.get("bytes_in_use", 0)
+    return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if "bytes_limit" in stats else None
 
 
 def for_vmap(batch: Batch, platform: str) -> Batch | None:
@@ -124,6 +138,10 @@ class Schedule:
     def cost(self, count: int) -> int:
         """How many members' work a group of ``count`` takes."""
         return count
+
+    def regroups(self, count: int, running: int) -> bool:
+        """Whether it pays to leave the finished members of a group behind."""
+        return self.cost(running) < self.cost(count)
 
     def longest_slice(self, count: int, spent: float) -> float:
         """The most sweeps for a group that has had ``spent``."""
@@ -232,6 +250,10 @@ class Together(InGroups):
         super().__init__(batch, target, numbers)
         self.workers, self.fuses = 1, False
         self.width = min(most, tuning.bucket(-(-batch.size // -(-batch.size // most)), steps=8))
+        # Padding a batch that lies on the device already would copy it.
+        self._whole = most >= batch.size and _is_resident(batch)
+        if self._whole:
+            self.width = batch.size
         shared = not getattr(batch.mdp.transition_storage, "may_copy", True)
         if shared:
             self.entries //= 16  # a matrix product reads each entry once for many members
@@ -251,8 +273,19 @@ class Together(InGroups):
         return max(32.0, spent) if self.slots(1) < self.slots(count) else math.inf
 
     def _run(self, function: Callable, members: np.ndarray, rows: tuple, shared: tuple) -> Any:
-        static = function, self.slots(len(members))
+        if self._whole and len(members) == self.width:
+            group = self._load(members, lambda batch: batch)
+            return programs.call(together, (function, group.shape), group, rows, shared)
+        static = function, (self.slots(len(members)),)
         return programs.call(together, static, self._group(members), rows, shared)
+
+
+def _on_device(leaf: Array) -> bool:
+    return isinstance(on_host(leaf), jax.Array)
+
+
+def _is_resident(batch: Batch) -> bool:
+    return _on_device(max(batch.leaves, key=lambda leaf: leaf.nbytes))
 
 
 def _members_that_fit(batch: Batch, memory: int) -> int:
@@ -261,16 +294,33 @@ def _members_that_fit(batch: Batch, memory: int) -> int:
     working = 8 * mdp.num_states * (32 + 4 * mdp.num_actions)
     if getattr(mdp.transition_storage, "may_copy", True):
         working += 16 * mdp.sweep_entries + 24 * mdp.num_states**2 * (mdp.num_states <= 2048)
+    if _is_resident(batch) and working * batch.size <= memory:
+        return batch.size
     return memory // (2 * batch.member_bytes + working)
+
+
+def _check_room(batch: Batch, device: Any, free: int) -> None:
+    """Members are streamed, but one must fit, beside the least that a solve keeps of it."""
+    mdp, pairs = batch.mdp, zip(batch.leaves, batch.own_shapes, strict=True)
+    needed = sum(x.nbytes // math.prod(own) for x, own in pairs if not _on_device(x))
+    needed += 4 * mdp.num_states * mdp.dtype.itemsize
+    if needed > free:
+        raise MemoryError(
+            f"a model of {mdp.num_states:,} states needs at least {needed / 2**20:,.0f} MiB on "
+            f"{device}, which has {free / 2**20:,.0f} MiB free; pass devices='cpu', or several "
+            "devices to divide its states among"
+        )
 
 
 def schedule_for(batch: Batch, device: Any, numbers: np.ndarray) -> Schedule:
     """``device`` is None for a batch that lies on the default CPU device and can stay there."""
+    chosen = device or default_device()
+    if (free := free_memory(chosen)) is not None:
+        _check_room(batch, chosen, free)
     if not batch.shape:
         return Schedule(batch, device, numbers)
-    chosen = device or default_device()
     if (vectorised := for_vmap(batch, chosen.platform)) is not None:
-        if (most := _members_that_fit(vectorised, free_memory(chosen) * 3 // 4)) > 1:
+        if (most := _members_that_fit(vectorised, (free or _SPARE_MEMORY) * 3 // 4)) > 1:
             return Together(vectorised, device, numbers, most)
     elif batch.mdp.sweep_entries < (
         tuning.LARGE_ENTRIES if batch.size < 4 * core_count() else tuning.GROUP_ENTRIES
