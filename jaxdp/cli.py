@@ -24,7 +24,7 @@ _COLUMNS = *_LABEL_COLUMNS, "probability", "reward", "ended"
 _STARTS_SHOWN = 10
 # The options that suit only one kind of file.
 _ONLY_FOR = {
-    "a CSV file": ("terminal", "column", "encoding", "decimal_comma"),
+    "a CSV file": ("terminal", "column", "encoding", "decimal"),
     "a Storm file": ("constants", "names"),
 }
 # The library's messages advise keywords. These are the options that do the same.
@@ -36,10 +36,10 @@ _ADVICE = {
     r"\b(constants|rewards)=": r"--\1 ",
     rf"\b({'|'.join(_COLUMNS)})=(?=['\".])": r"--column \1=",
     r"tell pandas what the comma means.*": (
-        "pass --decimal-comma if the comma is the decimal mark, or else remove it"
+        "pass --decimal comma if the comma is the decimal mark, or else remove it"
     ),
     r", for instance with skiprows.*|; if the file says None or NA.*": "",
-    r", or list both in labels=.*": "",
+    r", or list both in labels=.*|, or pass episodic=True.*": "",
     r" ?The result is in \.solution.*": "",
     r"\b(pass a larger|loosen) (r?tol)\b": r"\1 --\2",
     r"mark an end as terminal, discount it, or use relative_value_iteration": (
@@ -108,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"another header for {', '.join(_COLUMNS)}; repeatable",
     )
     add("--encoding", help="of the file, such as cp1252 or utf-16 (default: utf-8)")
-    add("--decimal-comma", action="store_true", help="numbers are written like 1.234,5")
+    add("--decimal", choices=("point", "comma"), help="the decimal mark: 1234.5 or 1.234,5")
 
     add = solve.add_argument_group("Storm's files").add_argument
     add("--constants", action="append", metavar="N=3,p=0.5", help="those that the file leaves open")
@@ -185,7 +185,7 @@ def _solve_file(given: argparse.Namespace) -> None:
     question, solution, over = _solve(mdp, given)
     solved = time.perf_counter()
 
-    print(f"{given.file}: {mdp.num_states:,} states, {mdp.num_actions:,} actions\n{question}")
+    print(f"{given.file}: states {mdp.num_states:,}, actions {mdp.num_actions:,}\n{question}")
     _print_values(mdp, solution, starts, given)
     print(f"time: {read - began:.2f} s to read, {solved - read:.2f} s to solve", flush=True)
     if given.output and given.output.suffix.lower() == ".npz":
@@ -261,7 +261,7 @@ def _read_table(given: argparse.Namespace) -> "MDP":
     encoding = given.encoding or "utf-8"
     try:
         labels = [headers[role] for role in _LABEL_COLUMNS]
-        table = read_csv(given.file, labels, encoding, given.decimal_comma)
+        table = read_csv(given.file, labels, encoding, given.decimal)
     except UnicodeError as error:
         raise ValueError(
             f"{given.file} is not {encoding} text ({error}); save it as CSV UTF-8, or name its "

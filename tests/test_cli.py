@@ -132,7 +132,7 @@ def test_a_spreadsheets_file_gives_the_same_result(solve, content):
     [
         (SHOP.encode("cp1252"), "--encoding cp1252", None),
         (SHOP.encode("utf-16"), "--encoding utf-16", None),
-        (SHOP.replace(",", ";").replace(".", ","), "--decimal-comma", None),
+        (SHOP.replace(",", ";").replace(".", ","), "--decimal comma", None),
         (SHOP.replace("0.5", "3"), "--normalize", None),
         (SHOP.replace("reward", "profit"), "--column reward='profit'", None),
         (SHOP.replace("next_state", "to"), "--column next_state=...", "--column next_state=to"),
@@ -165,6 +165,13 @@ def test_advice_works(solve, content, advice, followed):
 )
 def test_bad_input_gets_one_line(solve, arguments, content, message):
     assert message in solve(arguments, content, status=2)
+
+
+def test_an_unclear_point_is_not_guessed(solve):
+    content = "state;action;next_state;probability;reward\na;go;a;1;1.250\n"
+    assert "'1.250', in row 2" in solve("model.csv --discount 0", content, status=2)
+    assert solve("model.csv --discount 0 --decimal point", content) == [1.25]
+    assert solve("model.csv --discount 0 --decimal comma", content) == [1250]
 
 
 def test_a_failed_solve_writes_nothing(solve):

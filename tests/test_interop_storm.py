@@ -124,8 +124,8 @@ def test_faulty_arguments_are_named(options, message):
     ("text", "message"),
     [
         ("ctmc module m x : [0..1]; <> x=0 -> 3 : (x'=1); endmodule", "type is CTMC"),
-        ("mdp module m x : [0..2]; [] true -> (x'=x+1); endmodule", "out-of-bounds"),
-        ("mdp module m x : [0..1]; [] true -> 0.4 : (x'=1); endmodule", "sum to"),
+        ("mdp module m x : [0..2]; [] true -> (x'=x+1); endmodule", "out of its range"),
+        ("mdp module m x : [0..1]; [] true -> 0.4 : (x'=1); endmodule", "sums to 0.4"),
         ("mdp module", "Storm cannot read"),
     ],
 )
@@ -133,6 +133,24 @@ def test_faulty_programs_are_refused(text, message, tmp_path):
     (tmp_path / "bad.prism").write_text(text)
     with pytest.raises(ValueError, match=message):
         jaxdp.from_storm(tmp_path / "bad.prism")
+
+
+def test_a_jani_variable_cannot_leave_its_range(tmp_path):
+    (path := tmp_path / "up.nm").write_text(
+        "mdp module m x : [0..3]; [] true -> (x'=x+1); endmodule"
+    )
+    jani = stormpy.parse_prism_program(path).to_jani([])[0]
+    stormpy.io.export_jani_to_file(tmp_path / "up.jani", jani)
+    with pytest.raises(ValueError, match="out of its range"):
+        jaxdp.from_storm(tmp_path / "up.jani")
+
+
+def test_probabilities_may_miss_one_by_rounding(tmp_path):
+    updates = " + ".join(f"1/13 : (x'={x})" for x in range(13))
+    (path := tmp_path / "die.pm").write_text(
+        f"dtmc module m x : [0..12]; [] true -> {updates}; endmodule"
+    )
+    np.testing.assert_allclose(jaxdp.from_storm(path).to_dense().transitions, 1 / 13)
 
 
 @pytest.mark.parametrize("minimize", [False, True])

@@ -1,6 +1,7 @@
 """CSV files as spreadsheets save and open them, and where a file may be written."""
 
 import csv
+import functools
 import io
 import itertools
 import os
@@ -15,8 +16,9 @@ from jaxdp.interop.columns import plain
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_TITLE_LINES = 100
+_MOST_TITLE_LINES, _LONGEST_HEADER = 100, 100_000
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"\s*[-+\N{MINUS SIGN}]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?\s*")
 _NUMERIC = re.compile(r"\s*[-+\N{MINUS SIGN}]?[\d.,]+(e[-+]?\d+)?\s*%?\s*", re.IGNORECASE)
 
 
@@ -31,11 +33,12 @@ def destination(path: archive.PathLike) -> Path:
 
 
 def read_csv(
-    path: Path, label_headers: Collection[str], encoding: str, decimal_comma: bool
+    path: Path, label_headers: Collection[str], encoding: str, decimal: str | None
 ) -> "pd.DataFrame":
     """Every cell as text, indexed by the row numbers that a spreadsheet shows.
 
     The header is the first line that has the most of ``label_headers``, and shows the separator.
+    ``decimal`` is "point", "comma", or None for a point that cannot be mistaken.
     """
     import pandas as pd
 
@@ -44,25 +47,26 @@ def read_csv(
         raise UnicodeError("it has NUL characters")
     wanted = set(map(plain, label_headers))
 
-    def rows(separator: str, strict: bool = False) -> Iterable[list[str]]:
-        lines = io.StringIO(text, newline="")
-        return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-
+    reader = functools.partial(csv.reader, skipinitialspace=True)
+    # Line by line and cut short, because a wrong separator can leave a quotation open.
+    top = itertools.islice(io.StringIO(text, newline=""), _MOST_TITLE_LINES)
     candidates = [
         (len(wanted.intersection(map(plain, row))), -line, len(row), separator)
+        for line, written in enumerate(top)
         for separator in ",;\t|"
-        for line, row in enumerate(itertools.islice(rows(separator), _MOST_TITLE_LINES))
-        if any(row)
+        if any(row := next(reader([written[:_LONGEST_HEADER]], delimiter=separator), []))
     ]
     if not candidates:
         raise ValueError(f"{path} is empty")
     _, line, _, separator = max(candidates)
+    lines = itertools.islice(io.StringIO(text, newline=""), -line, None)
     cells: list[list[str]] = []
     try:
-        cells.extend(rows(separator, strict=True))
+        cells.extend(reader(lines, delimiter=separator, strict=True))
     except csv.Error as error:
-        raise ValueError(f"row {len(cells) + 1} has a stray quotation mark ({error})") from None
-    header, body, first = cells[-line], cells[1 - line :], 2 - line
+        number = len(cells) + 1 - line
+        raise ValueError(f"row {number} has a stray quotation mark ({error})") from None
+    header, body, first = cells[0], cells[1:], 2 - line
     while not header[-1].strip() and len(header) > 1:
         header.pop()
     for number, row in enumerate(body, first):
@@ -75,17 +79,32 @@ def read_csv(
             row[:] = (row + [""] * len(header))[: len(header)]
     header = [name.strip() or f"Unnamed: {place}" for place, name in enumerate(header)]
     table = pd.DataFrame(body, pd.RangeIndex(first, first + len(body)), header, dtype=object)
-    for place, name in enumerate(header):
-        if decimal_comma and plain(name) not in wanted:
+    amounts = [place for place, name in enumerate(header) if plain(name) not in wanted]
+    if decimal == "comma":
+        for place in amounts:
             table.isetitem(place, table.iloc[:, place].map(_with_point))
+    elif decimal is None and separator != ",":
+        _refuse_unclear_points(table.iloc[:, amounts])
     return table
+
+
+def _refuse_unclear_points(amounts: "pd.DataFrame") -> None:
+    """Where spreadsheets do not separate cells by commas, 1.250 often means 1250."""
+    pointed = [cell for cell in set(amounts.to_numpy().flat) if "." in cell]
+    numeric = [*filter(_NUMERIC.fullmatch, pointed)]
+    if numeric and all(map(_THOUSANDS.fullmatch, numeric)):
+        cell = min(numeric)
+        raise ValueError(
+            f"the point in {cell!r}, in row {(amounts == cell).any(axis=1).idxmax()}, could mark "
+            "decimals or thousands; pass --decimal point, or --decimal comma for thousands"
+        )
 
 
 def _with_point(cell: str) -> str:
     """Where the comma is the decimal mark, a point can only stand between thousands."""
     if not _NUMERIC.fullmatch(cell):
         return cell
-    if re.fullmatch(r"\W*[1-9]\d{0,2}(\.\d{3})+(,\d+)?\s*", cell):
+    if _THOUSANDS.fullmatch(cell):
         cell = cell.replace(".", "")
     return cell.replace(",", ".")
 

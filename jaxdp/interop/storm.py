@@ -4,6 +4,7 @@ import collections
 import numbers
 import os
 import tempfile
+import textwrap
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from jaxdp.transitions.listing import Listing
 
 Constants = str | Mapping[str, bool | int | float]
 
+_STRAYED = "out_of_bounds"
 _PRISM = ".prism", ".nm", ".pm"
 SUFFIXES = *_PRISM, ".jani", ".drn", ".tra", ".umb"
 # The files that may lie beside a .tra file, by the keyword of Storm's parser.
@@ -39,6 +41,7 @@ def from_storm(
     names: bool = False,
     minimize: bool = False,
     normalize: bool = False,
+    episodic: bool = False,
 ) -> SparseMDP:
     """An MDP or Markov chain from stormpy, or from a file that stormpy reads.
 
@@ -59,6 +62,7 @@ def from_storm(
             takes longer, and numbers the actions by name.
         minimize: the rewards are costs.
         normalize: divide the probabilities of each choice by their sum.
+        episodic: probability that a choice lacks ends the episode.
 
     Example:
         >>> mdp = from_storm("walk.prism", constants={"N": 10})  # doctest: +SKIP
@@ -92,9 +96,8 @@ def from_storm(
     listing = Listing((size, len(actions)), pairs, arrays.branches, *entries)
     if names:
         listing, paid = Listing.of_entries(listing.shape, *listing.entries()), paid[pairs.argsort()]
-    mdp = SparseMDP.from_listing(
-        listing, paid, discount, by_row=True, minimize=minimize, normalize=normalize
-    )
+    options: dict[str, Any] = {"minimize": minimize, "normalize": normalize, "episodic": episodic}
+    mdp = SparseMDP.from_listing(listing, paid, discount, by_row=True, **options)
     return mdp.with_labels(Labels(states, actions, masks))
 
 
@@ -116,7 +119,7 @@ def _build(
             "expected a path or a sparse stormpy model, such as stormpy.build_model returns, "
             f"not {type(source).__name__}"
         )
-    _check_type(source.model_type.name)
+    _check_type(source)
     known = source.labeling.get_labels()
     return source, {text: _parse(text, None, known) for text in texts if text not in known}
 
@@ -133,7 +136,7 @@ def _build_program(
     else:
         program, properties = stormpy.parse_prism_program(path, simplify=False), []
         known = [label.name for label in program.labels]
-    _check_type(program.model_type.name)
+    _check_type(program)
     known += ["init", "deadlock"]
     stated = {x.get_name(): x for x in properties}
     texts = [text for text in dict.fromkeys(texts) if text not in known]
@@ -154,8 +157,16 @@ def _build_program(
     options.set_build_all_reward_models()
     options.set_build_state_valuations(names)
     options.set_build_choice_labels(names)
-    options.set_exploration_checks()  # or a variable that leaves its range would wrap round
-    return stormpy.build_model(program, options=options), dict(zip(texts, formulas, strict=True))
+    # Otherwise a variable that leaves its range wraps round. Storm's exploration checks would say
+    # so too, but they also refuse probabilities that miss 1 only by rounding.
+    options.set_add_out_of_bounds_state()
+    model = stormpy.build_model(program, options=options)
+    strayed = model.labeling.contains_label(_STRAYED) and _STRAYED not in known
+    if strayed and any(True for _ in model.labeling.get_states(_STRAYED)):
+        raise ValueError(
+            f"in {path}, an update takes a variable out of its range; guard it, or widen the range"
+        )
+    return model, dict(zip(texts, formulas, strict=True))
 
 
 def _read_states(path: Path, names: bool) -> Any:
@@ -182,7 +193,11 @@ def _read_states(path: Path, names: bool) -> Any:
     raise ValueError(f"the name of {path} must end in one of {', '.join(SUFFIXES)}")
 
 
-def _check_type(kind: str) -> None:
+def _check_type(model: Any) -> None:
+    try:
+        kind = model.model_type.name
+    except ValueError:  # stormpy has no name for games
+        kind = "unknown"
     if kind not in ("MDP", "DTMC"):
         raise ValueError(f"the model's type is {kind}, but only MDP and DTMC can be read")
 
@@ -275,6 +290,7 @@ def _valuations(model: Any) -> Iterable[Hashable]:
     valuations = model.state_valuations
     # Real variables are a JANI model's rewards, and no part of its state.
     variables = [x for x in valuations.get_all_variables() if not x.has_rational_type()]
+    variables = [x for x in variables if not x.name.endswith("OutOfBoundsBit")]
     variables.sort(key=lambda variable: variable.name)
     fields = [variable.name.lstrip("_") for variable in variables]
     state: Any = collections.namedtuple("State", fields, rename=True)  # type: ignore[misc]
@@ -282,4 +298,4 @@ def _valuations(model: Any) -> Iterable[Hashable]:
 
 
 def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())
+    return textwrap.shorten(str(error), 400, placeholder=" ...")

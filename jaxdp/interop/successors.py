@@ -87,7 +87,7 @@ def from_successors(
 
 
 def _search(
-    start: Hashable, outcomes: Successors, max_states: int, bar: ProgressBar
+    start: Hashable, outcomes: Callable, max_states: int, bar: ProgressBar
 ) -> tuple[Labels, Outcomes, np.ndarray]:
     """The labels, every outcome, and the mask of the terminal states."""
     try:

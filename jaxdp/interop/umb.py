@@ -48,6 +48,7 @@ def to_umb(
             f"a UMB file holds one model, not a batch of shape {mdp.batch_shape}; "
             "choose a member with mdp[index]"
         )
+    mdp.require_one_discount("to_umb")
     if is_traced(mdp):
         raise ValueError("a traced model cannot be written; call to_umb outside jit, vmap and grad")
     sets = _sets(mdp, start, masks or {})
