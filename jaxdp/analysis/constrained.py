@@ -290,15 +290,16 @@ class _Pool:
         self.start = start / start.sum()
         self.visits = self.start / (1 - mdp.exact_discount())
         self.columns: list[_Column] = []
-        self.values: Any = np.zeros(mdp.num_states)
+        # Where the next solve and the next evaluations of the costs start.
+        self.values, self.spent = np.zeros(mdp.num_states), np.zeros(costs.shape[:2])
         self.add(np.eye(len(self.tables))[0], None)
 
     def _run(
-        self, algorithm: Algorithm, weights: np.ndarray, tol: Any, **start: Any
+        self, algorithm: Algorithm, weights: np.ndarray, tol: Any, start: Array
     ) -> tuple[Solution, float, float]:
         """The solution for priced rewards, its value from the start, and that value's error."""
         tol = None if tol is None else max(tol, 1e-300)
-        options: Any = {"tol": tol, "throw": False, "progress": False, **start}
+        options: Any = {"tol": tol, "throw": False, "progress": False, "initial_values": start}
         solution = run(self.mdp, _Priced(algorithm, self.costs, weights), options)
         values = np.asarray(self.mdp.signed(solution.values))
         if not np.isfinite(values).all():
@@ -308,8 +309,8 @@ class _Pool:
         return solution, (self.start * values).sum(), error
 
     def add(self, weights: np.ndarray, tol: float | None) -> None:
-        solution, value, error = self._run(Adaptive(), weights, tol, initial_values=self.values)
-        policy, self.values = np.asarray(solution.policy), solution.values
+        solution, value, error = self._run(Adaptive(), weights, tol, self.values)
+        policy, self.values = np.asarray(solution.policy), np.asarray(solution.values)
         if not self.columns or (policy != self.columns[-1].policy).any():
             self.visits = np.asarray(
                 map_members(_Visits(policy, self.start, self.visits), self.mdp)
@@ -335,9 +336,16 @@ class _Pool:
 
     def evaluate(self, policy: np.ndarray, tols: np.ndarray) -> np.ndarray:
         """``[2, 1 + C]``: the policy's reward and costs, and their errors."""
-        following = Following(Adaptive(), adopt(policy))
+        following, found = Following(Adaptive(), adopt(policy)), np.empty((2, len(tols)))
         signs = np.diag([1.0, *[-1.0] * len(self.costs)])
-        return np.transpose([self._run(following, *x)[1:] for x in zip(signs, tols, strict=True)])
+        # The policy is nearly the best at the last prices, so its costs tell its rewards.
+        guess = self.values
+        for i in range(1, len(tols)):
+            solution, *found[:, i] = self._run(following, signs[i], tols[i], self.spent[i - 1])
+            self.spent[i - 1] = np.asarray(solution.values)
+            guess = guess + self.columns[-1].weights[i] * self.spent[i - 1]
+        found[:, 0] = self._run(following, signs[0], tols[0], guess)[1:]
+        return found
 
     def ceiling(self, budgets: np.ndarray) -> tuple[float, np.ndarray]:
         """The most that a policy within the budgets can earn, and the prices that prove it."""
