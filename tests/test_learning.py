@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxdp
-from jaxdp import problems
+from jaxdp import learning, problems
 from jaxdp.learning import (
     Boltzmann,
     CountBonus,
@@ -19,6 +19,7 @@ from jaxdp.learning import (
     learn,
     learn_live,
 )
+from tests.reference import policy_values
 
 RECORDS = {
     "states": [0, 0, 0, 0, 1],
@@ -190,3 +191,40 @@ def test_a_live_environment():
     assert learned.experience.endings[0].sum() == 0  # being cut off is no ending
     with pytest.raises(ValueError, match="observation space must be Discrete"):
         learn_live(gymnasium.make("CartPole-v1"), 0.9, steps=1)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_log_gives_a_guarantee_that_its_estimate_does_not(sign):
+    # In state 0, action 0 pays more but may fall into state 1. Action 2 is never tried.
+    p = np.zeros((2, 3, 2))
+    p[0], p[1, :, 1] = [[0.98, 0.02], [1, 0], [0, 1]], 1
+    r, rng = np.array([[0.65, 0.6, 0], [0, 0, 0]]), np.random.default_rng(0)
+    hopeful = 0
+    for count in [20] * 20 + [500_000]:
+        actions = rng.integers(2, size=count)
+        reached = (rng.random(count) < p[0, actions, 1]).astype(int)
+        paid = sign * (rng.random(count) < r[0, actions]).astype(float)
+        log = learning.Experience(2, 3, minimize=sign < 0).add(0, actions, paid, reached)
+        safe = learning.solve_with_confidence(log, 0.9, reward_range=sorted([0, sign]))
+        truth = policy_values(p, r, 0.9, safe.policy)
+        assert (sign * safe.values <= truth + 2 * safe.error_bound).all()
+        hopeful += sign * jaxdp.solve(log.to_mdp(0.9)).values[0] > 6.1
+    assert hopeful > 5
+    assert safe.policy[0] == 1 and sign * safe.values[0] > 0.9 * truth[0]
+
+
+def test_radii_follow_the_published_bound():
+    log = learning.Experience(3, 1).add(0, 0, 0.0, [1] * 60 + [2] * 39).add(0, 0, 0.0, -1, True)
+    for most, given in (4, None), (3, 3):
+        radius, *untried = log.l1_radii(0.9, max_outcomes=given).ravel()
+        assert np.isclose(2**most * np.exp(-100 * radius**2 / 2), 0.1 / 3 / (100 * 101))
+        assert untried == [2, 2]
+    for given, message in [
+        ({"max_outcomes": 2}, "a pair with 3 outcomes"),
+        ({"confidence": 95}, "between 0 and 1"),
+        ({"reward_range": (1, 2)}, "outside reward_range"),
+        ({"reward_range": (1, 0)}, "least, most"),
+        ({"episodic": False}, "ended an episode"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            learning.solve_with_confidence(log, 0.9, **{"reward_range": (0, 1)} | given)

@@ -1,5 +1,6 @@
 """When the model is unknown: estimating it from experience, exploring, and planning in turn."""
 
+from jaxdp.learning.confidence import solve_with_confidence
 from jaxdp.learning.estimated import EstimatedMDP
 from jaxdp.learning.experience import Experience, estimate_mdp
 from jaxdp.learning.exploration import Boltzmann, CountBonus, EpsilonGreedy, Exploration, Greedy
@@ -19,4 +20,5 @@ __all__ = [
     "estimate_mdp",
     "learn",
     "learn_live",
+    "solve_with_confidence",
 ]

@@ -114,6 +114,30 @@ class Experience:
         """``(S·A, S)``: how often row ``s·A + a`` led to each state, and the episode went on."""
         return self._transitions.copy()
 
+    @property
+    def mean_rewards(self) -> np.ndarray:
+        """``[S, A]``: each pair's mean reward, or 0 if it was never tried."""
+        return self._by_pair(self._reward_sums) / np.maximum(self.visits, 1)
+
+    def l1_radii(self, confidence: float, *, max_outcomes: int | None = None) -> np.ndarray:
+        """``[S, A]``: how far in L1 each true row can be from the observed frequencies.
+
+        All radii hold together with probability ``confidence`` (Weissman et al., 2003), however
+        the actions were chosen and whenever the log was stopped. The true row may have outcomes
+        that were never seen, so `robust_value_iteration` needs ``unseen=True`` with these.
+
+        Args:
+            max_outcomes: The most next states that one pair can have, counting the end of the
+                episode as one. The default is S + 1, and a smaller number gives smaller radii.
+        """
+        risk, visits, most = 1 - checked_confidence(confidence), self.visits, self.num_states + 1
+        if max_outcomes is not None:
+            most = min(most, static_count("max_outcomes", max_outcomes, 1))
+        if (seen := (np.diff(self._transitions.indptr) + (self._endings > 0)).max()) > most:
+            raise ValueError(f"max_outcomes is {most}, but the log has a pair with {seen} outcomes")
+        squares = 2 * (most * np.log(2) + log_rarity(visits, risk)) / np.maximum(visits, 1)
+        return np.where(visits > 0, np.minimum(np.sqrt(squares), 2), 2)
+
     def to_mdp(
         self,
         discount: Any,
@@ -140,7 +164,7 @@ class Experience:
             raise ValueError(f"untried must be 'forbid' or 'uniform', not {untried!r}")
         smoothing, shape = checked_smoothing(smoothing), (self.num_states, self.num_actions)
         dtype, visits = np.dtype(np.float64) if self._dtype is None else self._dtype, self.visits
-        rewards = self._by_pair(self._reward_sums) / np.maximum(visits, 1)
+        rewards = self.mean_rewards
         bonus = _table("bonus", bonus, shape) if np.ndim(bonus) else as_array("bonus", bonus)
         rewards = rewards - bonus if self.minimize else rewards + bonus
         labels = self.labels
@@ -230,6 +254,20 @@ def estimate_mdp(
     return counts.add(states, actions, rewards, next_states, ended).to_mdp(
         discount, smoothing=smoothing, feasible=feasible, terminal=terminal, untried=untried
     )
+
+
+def checked_confidence(confidence: Any) -> float:
+    if is_traced(confidence) or np.ndim(confidence) or not 0 < confidence < 1:
+        raise ValueError(f"confidence must be one number between 0 and 1, not {confidence}")
+    return float(confidence)
+
+
+def log_rarity(visits: np.ndarray, risk: float) -> np.ndarray:
+    """log(1/δ) for each pair, where δ is its share of the risk.
+
+    The counts are random themselves, so each count n that a pair could have gets 1 / (n(n + 1)).
+    """
+    return np.log(visits.size / risk * np.maximum(visits, 1) * (visits + 1.0))
 
 
 def checked_smoothing(smoothing: Any) -> float:

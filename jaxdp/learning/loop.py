@@ -59,6 +59,7 @@ def learn(
             as an ending.
         seed: integers or JAX keys ``[...]``, such as ``np.arange(1000)``.
     """
+    arguments.model(mdp).require_one_discount("learn")
     steps = arguments.static_count("steps", steps, 1)
     interval = min(steps, arguments.static_count("replan_every", replan_every, 1))
     run = _Learning(

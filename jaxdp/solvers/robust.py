@@ -80,6 +80,8 @@ def robust_value_iteration(
     if unseen and l1 is None:
         raise ValueError("unseen goes with l1; with intervals, upper says what is possible")
     plainly_discounted(mdp, "robust_value_iteration")
+    if mdp.shocks is not None:
+        raise ValueError("robust_value_iteration takes no model with then=; pass mdp.to_dense()")
     table = mdp if isinstance(mdp, DenseMDP | SparseMDP) else mdp.to_sparse()
     if unseen and table.reward_per == "transition":
         raise ValueError("unseen needs rewards by action, as an unseen outcome has no reward")
