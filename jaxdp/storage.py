@@ -23,6 +23,15 @@ def save(path: archive.PathLike, item: Any) -> None:
     """Write a table model, `Experience`, `Solution` or `SweepResult`, with dtypes and labels.
 
     The path is used as given, with no suffix added. A failed write leaves the old file whole.
+
+    Args:
+        path: the file.
+        item: what to write.
+
+    Example:
+        >>> save("forest.npz", jaxdp.problems.forest())
+        >>> load("forest.npz").num_states
+        3
     """
     if isinstance(path, MDP | Experience | Solution | SweepResult):
         raise TypeError("the path comes first: save(path, item)")
@@ -39,6 +48,17 @@ def load(path: archive.PathLike) -> Any:
     """What `save` wrote, or the results so far in a sweep's checkpoint.
 
     A truncated, damaged, foreign or newer file raises ``ValueError``.
+
+    Args:
+        path: the file.
+
+    Returns:
+        The model, `Experience`, `Solution` or `SweepResult`.
+
+    Example:
+        >>> save("forest.npz", jaxdp.problems.forest())
+        >>> load("forest.npz").num_states
+        3
     """
     kind, entries = archive.read_any(path, (*_KINDS, *CHECKPOINT_KINDS))
     try:

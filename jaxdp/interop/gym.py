@@ -52,8 +52,12 @@ def from_gymnasium(
             1 only because they are rounded to three or more decimals are rescaled anyway.
         minimize: the rewards in ``P`` are costs.
 
-    >>> from_gymnasium({0: {0: [(1.0, 0, 1.0, False)]}}, 0.9).num_states
-    1
+    Returns:
+        A model with the states and actions of ``P``, sparse unless its rows are over half full.
+
+    Example:
+        >>> from_gymnasium({0: {0: [(1.0, 0, 1.0, False)]}}, 0.9).num_states
+        1
     """
     if hasattr(env, "P") or _is_table(env) or isinstance(env, str) or not isinstance(env, Iterable):
         outcomes, size, num_actions = _outcomes(_table(env), normalize, minimize)
@@ -85,8 +89,16 @@ def to_gymnasium(mdp: MDP, start: Any = None) -> "gymnasium.Env":
     Agents maximise, so a model that minimises pays minus its cost.
 
     Args:
+        mdp: the model.
         start: the first state, by number or label, or a distribution ``[S]`` or
             ``{label: probability}``; by default any state that is not terminal.
+
+    Returns:
+        A ``gymnasium.Env`` with discrete observations and actions.
+
+    Example:
+        >>> to_gymnasium(jaxdp.problems.forest(), start=2).reset(seed=0)[0]
+        2
     """
     from jaxdp.interop.environment import ModelEnv
 

@@ -64,10 +64,15 @@ def from_storm(
         normalize: divide the probabilities of each choice by their sum.
         episodic: probability that a choice lacks ends the episode.
 
+    Returns:
+        A sparse model, in which the choices that a state lacks are infeasible.
+
     Example:
-        >>> mdp = from_storm("walk.prism", constants={"N": 10})  # doctest: +SKIP
-        >>> masks = mdp.labels.masks  # doctest: +SKIP
-        >>> jaxdp.reach_probability(mdp, masks["won"]).values[masks["init"]]  # doctest: +SKIP
+        >>> from pathlib import Path
+        >>> walk = "mdp const int N; module m x : [0..N]; [] x<N -> (x'=x+1); endmodule"
+        >>> _ = Path("walk.prism").write_text(walk)
+        >>> from_storm("walk.prism", constants="N=2", formulas=["x=N"]).labels.masks["x=N"].tolist()
+        [False, False, True]
     """
     try:
         import stormpy

@@ -49,6 +49,9 @@ def from_successors(
         progress: whether to show a progress bar. By default it appears in a terminal or a
             notebook, once the search is long.
 
+    Returns:
+        A labelled model, sparse unless its rows are over half full.
+
     Example:
         >>> def outcomes(left):
         ...     return {"roll": [(0.5, left - 1, 1), (0.5, left, 1)]} if left else {}

@@ -60,10 +60,14 @@ def from_table(
             are rescaled anyway.
         minimize: the rewards are costs. This is the default if they were found under "cost".
 
-    >>> import pandas as pd
-    >>> row = {"state": "a", "action": "stay", "next_state": "a", "probability": 1, "reward": 2}
-    >>> from_table(pd.DataFrame([row]), 0.9).labels.actions
-    ('stay',)
+    Returns:
+        A labelled model, sparse unless its rows are over half full.
+
+    Example:
+        >>> import pandas as pd
+        >>> row = {"state": "a", "action": "stay", "next_state": "a", "probability": 1, "reward": 2}
+        >>> from_table(pd.DataFrame([row]), 0.9).labels.actions
+        ('stay',)
     """
     headers = {"state": state, "action": action, "next_state": next_state}
     headers |= {"probability": probability, "reward": reward, "ended": ended}
@@ -134,10 +138,20 @@ def experience_from_table(
     ``.to_mdp(discount)`` gives the estimated model, whose solutions carry the table's labels.
 
     Args:
+        table: the DataFrame.
         labels: all states and actions, by default those that the table mentions. Logs that are
             read with the same labels can be pooled with ``+``.
         state, action, reward, next_state, ended: the headers, as in `from_table`.
         minimize: the rewards are costs. This is the default if they were found under "cost".
+
+    Returns:
+        A labelled `Experience`.
+
+    Example:
+        >>> import pandas as pd
+        >>> step = {"state": "a", "action": "stay", "reward": 2, "next_state": "a"}
+        >>> experience_from_table(pd.DataFrame([step, step])).visits.tolist()
+        [[2]]
     """
     from jaxdp.learning import Experience
 

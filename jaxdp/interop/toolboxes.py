@@ -24,8 +24,19 @@ def from_quantecon(
     state-action pairs, ``R[L]`` and ``Q[L, S]``, gives a sparse one in which the pairs that are
     not listed are infeasible. ``state_values`` and ``action_values`` become the model's labels.
 
-    The keywords are those of `DenseMDP`. As in QuantEcon, -inf in ``R`` forbids an action, even if
-    ``minimize`` says that ``R`` holds costs.
+    As in QuantEcon, -inf in ``R`` forbids an action, even if ``minimize`` says that it holds costs.
+
+    Args:
+        ddp: the ``DiscreteDP``, or anything with its ``R``, ``Q`` and ``beta``.
+        terminal, feasible, episodic, normalize, minimize: as in `DenseMDP`.
+
+    Returns:
+        The same model, dense or sparse.
+
+    Example:
+        >>> from types import SimpleNamespace as DiscreteDP
+        >>> from_quantecon(DiscreteDP(R=np.ones((1, 2)), Q=np.ones((1, 2, 1)), beta=0.9))
+        DenseMDP(states=1, actions=2, discount=0.9, float64)
     """
     if not all(hasattr(ddp, name) for name in ("R", "Q", "beta")):
         raise TypeError(f"expected a quantecon.markov.DiscreteDP, not {type(ddp).__name__}")
@@ -85,6 +96,13 @@ def from_mdptoolbox(
         discount: ``[...]``.
         terminal, feasible, episodic, normalize, minimize: as in `DenseMDP`; ``feasible`` is
             ``[S, A]``.
+
+    Returns:
+        The same model, with the state first and the action second.
+
+    Example:
+        >>> from_mdptoolbox([[[0, 1], [1, 0]]], [[0], [2]], 0.9)
+        DenseMDP(states=2, actions=1, discount=0.9, float64)
     """
     from scipy.sparse import csr_array, issparse
 

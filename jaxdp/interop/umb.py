@@ -36,6 +36,8 @@ def to_umb(
     for Storm it is part of the query.
 
     Args:
+        mdp: a model without batch axes.
+        path: the file, which is replaced only once the new one is whole.
         start: the initial state, by number or label. By default, the model's mask "init" if it
             came from `from_storm`, and otherwise state 0.
         masks: ``{name: [S]}``, sets of states that queries can name, beside the model's own.

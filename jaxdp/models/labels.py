@@ -23,6 +23,10 @@ class Labels:
 
     ``masks`` names sets of states, such as a model checker's goals: each is booleans ``[S]``. They
     play no part in whether two labellings are equal.
+
+    Example:
+        >>> Labels(["new", "worn"], ["run"], masks={"goal": [False, True]}).masks["goal"].tolist()
+        [False, True]
     """
 
     states: tuple[Hashable, ...]
@@ -44,9 +48,11 @@ class Labels:
 
     @property
     def masks(self) -> Mapping[str, np.ndarray]:
+        """``{name: [S]}``, the named sets of states."""
         return types.MappingProxyType(self.__dict__.get("_masks", {}))
 
     def check_sizes(self, num_states: int, num_actions: int) -> None:
+        """Raise ``ValueError`` unless the labels fit a model of this size."""
         if (len(self.states), len(self.actions)) != (num_states, num_actions):
             raise ValueError(
                 f"{self} do not fit a model with {num_states} states and {num_actions} actions"
