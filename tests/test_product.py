@@ -148,6 +148,11 @@ def test_a_batch_of_chains(form):
     assert_proved(jaxdp.value_iteration(batch), expected)
     assert_allclose(batch.to_dense().transitions[1], case.rows(chains[1]), atol=1e-15)
     assert_allclose(batch[2].to_dense().transitions, case.rows(chains[2]), atol=1e-15)
+    stacked = jaxdp.stack([form(case, chain) for chain in chains])
+    assert len(stacked.then) == 3
+    assert_allclose(stacked.to_dense().transitions, batch.to_dense().transitions, atol=1e-15)
+    mixed = jaxdp.stack([form(case), batch[1].to_dense()])
+    assert_allclose(mixed.transitions, [case.rows(), case.rows(chains[1])], atol=1e-15)
     changed = form(case).replace(then=case.then(chains))
     assert_proved(jaxdp.value_iteration(changed), expected)
 
@@ -255,6 +260,27 @@ def test_savings_against_its_table():
     rewards = np.where(eaten > 0, -2 / np.sqrt(abs(eaten)), -np.inf)
     rows = np.einsum("w,yz,av->wyavz", np.ones(10), chain, np.eye(10)).reshape(30, 10, 30)
     assert_proved(jaxdp.value_iteration(mdp), optimum(rows, rewards, 0.98))
+
+
+def test_many_ordered_actions_take_few_full_backups():
+    mdp = problems.savings(300, 7)
+    solution, plain = jaxdp.solve(mdp), jaxdp.modified_policy_iteration(mdp, 100)
+    assert solution.iterations <= 3 < plain.iterations
+    assert abs(solution.values - plain.values).max() <= solution.error_bound + plain.error_bound
+
+
+@pytest.mark.parametrize("minimize", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_many_actions_in_no_order(minimize):
+    rng, sign, shape = np.random.default_rng(0), -1 if minimize else 1, (256, 2048)
+    successors, rewards = rng.integers(256, size=shape), rng.normal(size=shape)
+    rewards[rng.random(shape) < 0.5] = -np.inf
+    mdp = SparseMDP(
+        successors[..., None], np.ones((*shape, 1)), sign * rewards, 0.8, minimize=minimize
+    )
+    values = np.zeros(256)
+    for _ in range(150):
+        values = (rewards + 0.8 * values[successors]).max(1)
+    assert_proved(jaxdp.solve(mdp), sign * values)
 
 
 def test_bus_engine():

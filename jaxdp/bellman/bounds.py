@@ -6,6 +6,8 @@ counts as one more state with d = 0.
 
 Where they cannot, adding a constant to h changes neither limit. Solvers then keep h centred, so
 that rounding grows with the spread of the values and not with their size.
+
+Where discounts vary, γ is the β of `jaxdp.models.discounts`, and 0 always counts.
 """
 
 from typing import NamedTuple
@@ -98,8 +100,15 @@ def backup_rounding(
     that compete for the maximum matter, so a huge penalty on the others costs no accuracy.
 
     It allows for inputs that were rounded to this precision, for a GPU's division, which may be
-    off by two ulps, and for XLA's flushing of each subnormal term to zero.
+    off by two ulps, and for XLA's flushing of each subnormal term to zero. Where
+    discounts vary, it allows for what later backups may add to the error.
     """
+    return process.constants.amplification * _rounding(process, magnitude, largest_reward, of_input)
+
+
+def _rounding(
+    process: Process, magnitude: Array, largest_reward: Array, of_input: Array | None
+) -> Array:
     constants, unit = process.constants, unit_roundoff(process.dtype)
     rewards = jnp.minimum(largest_reward, 2 * magnitude) + constants.cancellation
     summed = magnitude if of_input is None else of_input
@@ -131,7 +140,7 @@ def bracket(process: Process, shape: Summary, backed_up: Array, change: Array) -
     magnitude = levels.magnitude + changes.magnitude
     before = Range(levels.low - changes.high, levels.high - changes.low).magnitude
     before += 2 * unit_roundoff(process.dtype) * magnitude
-    rounding = backup_rounding(process, magnitude, shape.largest_reward, before) / complement
+    rounding = _rounding(process, magnitude, shape.largest_reward, before) / complement
     return Bracket(changes, levels, horizon * changes.middle, horizon * changes.radius, rounding)
 
 

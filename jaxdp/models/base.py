@@ -1,6 +1,7 @@
 """What all model forms share: pytree behaviour, batch axes and the discount."""
 
 import abc
+import dataclasses
 import math
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdp import programs
 from jaxdp.arrays import (
     Array,
     adopt,
@@ -15,13 +17,17 @@ from jaxdp.arrays import (
     float_dtype,
     for_user,
     is_traced,
+    on_host,
     precision_of,
+    tracing,
 )
 from jaxdp.axes import batch_part
+from jaxdp.models.discounts import DiscountPer, Weighing, read_discounts, refuse_unweighted, weigh
 from jaxdp.models.kronecker import Kronecker, as_given
 from jaxdp.models.labels import Labels
+from jaxdp.models.members import each_member
 from jaxdp.models.validation import common_batch_shape, describe_member, first
-from jaxdp.transitions.interface import Transitions
+from jaxdp.transitions.interface import Transitions, needs_one_discount
 from jaxdp.transitions.pairs import Pairs
 from jaxdp.transitions.process import Process
 from jaxdp.transitions.product import Shocks
@@ -29,6 +35,9 @@ from jaxdp.transitions.product import Shocks
 if TYPE_CHECKING:
     from jaxdp.models.dense import DenseMDP
     from jaxdp.models.sparse import SparseMDP
+
+
+ONE_DISCOUNT = {"discount_per": None, "_discounts": None, "_amplification": None}
 
 
 class MDP(abc.ABC):
@@ -39,6 +48,10 @@ class MDP(abc.ABC):
 
     _discount: Array
     _complement: Array
+    #: If the discount varies, `_discounts` holds it, and `_discount` is the β that bounds it.
+    discount_per: DiscountPer | None = None
+    _discounts: Array | None = None
+    _amplification: Array | None = None
     #: False only if every discount is known to be below 1, which spares compiling for γ = 1.
     maybe_undiscounted: bool
     #: Whether ``rewards`` holds costs, so that values are costs and the least is best.
@@ -164,10 +177,12 @@ class MDP(abc.ABC):
 
     def with_one_discount(self) -> Self:
         """For a question in which the discount plays no part: an equal model but for that."""
-        return self
+        return self if self.discount_per is None else self._with(**ONE_DISCOUNT)
 
-    def require_one_discount(self, name: str) -> None:  # noqa: B027
+    def require_one_discount(self, name: str) -> None:
         """Refuse a model whose discount varies, on behalf of the function ``name``."""
+        if self.discount_per is not None:
+            raise ValueError(needs_one_discount(name))
 
     def sharing_rows(self) -> Self | None:
         """If all members can be backed up by one matrix product, the model that does so."""
@@ -190,8 +205,18 @@ class MDP(abc.ABC):
 
     @property
     def discount(self) -> Array:
-        """γ, with the shape of the batch."""
-        return for_user(self._discount)
+        """γ, with the shape of the batch; or as it was given, if there is `discount_per`."""
+        if self.discount_per is None:
+            return for_user(self._discount)
+        if self.discount_per == "state" or self._pairs.names == "SA":
+            return for_user(self._discounts)
+        with precision_of(self.dtype):
+            return self._pairs.to_table(on_host(self._discounts), 0)
+
+    @property
+    def _pairs(self) -> Pairs:
+        storage = self.transition_storage
+        return Pairs(self.num_states, self.num_actions) if storage is None else storage.pairs
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -230,9 +255,57 @@ class MDP(abc.ABC):
             _discount=adopt(pair[0]), _complement=adopt(pair[1]), maybe_undiscounted=undiscounted
         )
 
+    def _set_discounts(self, discount: Any, per: Any, dtype: Any, batches: dict[str, Any]) -> None:
+        """`_set_discount`, or with ``per`` many discounts, which `_weigh` must then bound."""
+        self._set(**ONE_DISCOUNT)
+        if per is None:
+            return self._set_discount(discount, dtype, batches)
+        per = str(per)  # a file holds it as an array
+        discounts = adopt(read_discounts(discount, per, self._pairs, dtype))
+        self._set(discount_per=per, _discounts=discounts, _amplification=np.ones((), dtype))
+        own = batch_part(discounts, self._discount_axes()["_discounts"])
+        self._set_discount(np.ones(own), dtype, batches)
+        self._set(maybe_undiscounted=False)
+
+    def _discount_axes(self) -> dict[str, str]:
+        if self.discount_per is None:
+            return {}
+        names = "S" if self.discount_per == "state" else self._pairs.names
+        return {"_discounts": names, "_amplification": ""}
+
+    def _weigh(self) -> None:
+        """Find β, once the rest of the model is known to be valid."""
+        if self.discount_per is None:
+            return
+        wide = self.dtype == np.float64 or not tracing()
+        with precision_of(np.float64 if wide else self.dtype):
+            fixed = jax.lax.stop_gradient(self) if is_traced(self) else self
+            found = programs.call(_weigh_members, (wide,), fixed)
+            if not is_traced(found):
+                refuse_unweighted(found := jax.tree.map(np.asarray, found))
+            fields = 1 - found.complement, found.complement, found.amplification
+            stored = [adopt(as_array("discount", x).astype(self.dtype)) for x in fields]
+        self._set(_discount=stored[0], _complement=stored[1], _amplification=stored[2])
+
+    def _discounted(self, process: Process) -> Process:
+        """``process``, which has the discount β, with the rest of each discount in its rows."""
+        if self._discounts is None:
+            return process
+        discounts, constants = self._discounts.astype(self.dtype), process.constants
+        # A discount above 1 magnifies the rounding of the sum that it multiplies.
+        magnified = jnp.ceil(jax.lax.stop_gradient(discounts).max()).clip(min=1)
+        terms = (constants.terms + 4.0) * magnified.astype(np.float32)
+        constants = dataclasses.replace(
+            constants, terms=terms, amplification=self._amplification, varying=True
+        )
+        factors = discounts / self._discount
+        spread = process.pairs.spread(factors) if self.discount_per == "state" else factors
+        return process.discounted(spread, constants)
+
     def _with_discount_of(self, source: "MDP") -> Self:
         """For a model just built with the discount of ``source``: what a traced γ leaves out."""
-        if not is_traced(source._discount) or self.dtype != source.dtype:
+        varies = self.discount_per or source.discount_per
+        if varies or not is_traced(source._discount) or self.dtype != source.dtype:
             return self
         with precision_of(self.dtype):
             complement = jnp.broadcast_to(source._complement, self.batch_shape)
@@ -261,6 +334,8 @@ class MDP(abc.ABC):
 
     def _own_discount(self, batches: dict[str, tuple[int, ...]]) -> Array:
         """`exact_discount`, but with the batch axes that no other field has."""
+        if self.discount_per is not None:
+            return self.discount
         discount = self.exact_discount()
         others = np.broadcast_shapes(discount.shape, *batches.values())
         if others == self.batch_shape:
@@ -306,10 +381,19 @@ class MDP(abc.ABC):
         parts = [f"states={self.num_states}", f"actions={self.num_actions}"]
         if self.batch_shape:
             parts.append(f"batch={self.batch_shape}")
+        elif self.discount_per:
+            parts.append(f"discount_per={self.discount_per!r}")
         elif not is_traced(self._discount):
             parts.append(f"discount={float(self.exact_discount()):.7g}")
         parts += ["minimize"] * self.minimize
         return f"{type(self).__name__}({', '.join(parts)}, {self.dtype})"
+
+
+def _weigh_members(wide: bool, mdp: MDP) -> Weighing:
+    def member(mdp: MDP) -> Weighing:
+        return weigh((mdp.widened() if wide else mdp).process(), mdp.sweep_entries)
+
+    return each_member(member, mdp, tuple(map(len, mdp.member_axes())))
 
 
 def _unpickle(form: type[MDP], static: Any, children: Any, labels: Labels | None) -> MDP:

@@ -27,7 +27,8 @@ from jaxdp.arrays import (
 from jaxdp.axes import member_axes
 from jaxdp.models.base import MDP
 from jaxdp.models.dense import DenseMDP
-from jaxdp.models.kronecker import layout_of, matrices_of, read_then, shock_batches, then_contents
+from jaxdp.models.discounts import DiscountPer, say_in_precision
+from jaxdp.models.kronecker import matrices_of, read_then, shock_batches, then_contents
 from jaxdp.models.members import each_member, member_at
 from jaxdp.models.normalise import distributions
 from jaxdp.models.rule import Outcomes, Rule, trace_rule
@@ -70,7 +71,7 @@ class FunctionMDP(MDP):
         batch_axes: how many leading axes of each leaf of ``params`` are batch axes: one number,
             or a pytree of them that is a prefix of ``params``. Batch axes broadcast.
         then: as in `SparseMDP`. With it, ``step`` returns post-decision states.
-        minimize, normalize: as in `DenseMDP`.
+        discount_per, minimize, normalize: as in `DenseMDP`.
 
     Example:
         >>> def step(state, action, params):
@@ -79,8 +80,8 @@ class FunctionMDP(MDP):
         FunctionMDP(states=10, actions=2, discount=0.9, float64)
     """
 
-    _ARRAYS = ("_params", "_shocks", "_discount", "_complement")
-    _STATIC = ("_rule", "_ranks", "maybe_undiscounted")
+    _ARRAYS = ("_params", "_shocks", "_discounts", "_amplification", "_discount", "_complement")
+    _STATIC = ("_rule", "_ranks", "maybe_undiscounted", "discount_per")
 
     _params: Inputs
     _shocks: Shocks | None
@@ -101,6 +102,7 @@ class FunctionMDP(MDP):
         episodic: bool = False,
         batch_axes: Any = 0,
         then: Any = None,
+        discount_per: DiscountPer | None = None,
         minimize: bool = False,
         normalize: bool = False,
     ) -> None:
@@ -111,7 +113,8 @@ class FunctionMDP(MDP):
                 raise ValueError(f"{name} must be a function, not {type(function).__name__}")
         num_states = check_num_states(_size("num_states", num_states))
         num_actions = _size("num_actions", num_actions)
-        dtype = float_dtype(*jax.tree.leaves(params), *matrices_of(then))
+        others = *matrices_of(then), *say_in_precision(discount, discount_per)
+        dtype = float_dtype(*jax.tree.leaves(params), *others)
         with precision_of(dtype):
             self._set_params(params, batch_axes, dtype)
             types = self._member_types().params
@@ -122,23 +125,24 @@ class FunctionMDP(MDP):
             rule = dataclasses.replace(rule, minimize=bool(minimize), slack=slack)
             self._set(_shocks=(shocks := read_then(then, num_states, dtype, normalize)))
             if shocks is not None:
-                layout = layout_of(shocks)
-                rule = dataclasses.replace(rule, targets=shocks.shape[0], shock_layout=layout)
+                rule = dataclasses.replace(rule, targets=shocks.shape[0])
             self._set_captured(rule, captured)
-            self._set_own_discount(discount, dtype)
-            if tracing():
-                self._set(_rule=rule)
-            else:
+            self._set(_rule=rule)
+            self._set_own_discount(discount, discount_per, dtype)
+            if not tracing():
                 leaves, structure = jax.tree.flatten(self._member_types())
                 distinct = _distinct(rule, structure, tuple(leaves))
                 self._set(_rule=dataclasses.replace(rule, distinct=distinct))
                 self._check()
+            self._weigh()
 
-    def _set_own_discount(self, discount: ArrayLike, dtype: np.dtype) -> None:
+    def _set_own_discount(
+        self, discount: ArrayLike, per: DiscountPer | None, dtype: np.dtype
+    ) -> None:
         """A traced discount may narrow the solve. The functions keep their own precision."""
         dtype = self._dtype_for([np.empty(0, dtype)], discount)
         with precision_of(dtype):
-            self._set_discount(discount, dtype, self._batches())
+            self._set_discounts(discount, per, dtype, self._batches())
 
     def _set_params(self, params: Any, batch_axes: Any, dtype: np.dtype) -> None:
         named, structure = jax.tree.flatten_with_path(params)
@@ -250,11 +254,13 @@ class FunctionMDP(MDP):
         return self._rule.minimize
 
     def member_axes(self) -> list[str]:
-        return [*("?" * rank for rank in self._ranks), *member_axes(self._shocks), "", ""]
+        own = *member_axes(self._shocks), *self._discount_axes().values(), "", ""
+        return [*("?" * rank for rank in self._ranks), *own]
 
     def contents(self) -> dict[str, Any]:
         arrays = {f"params_{i}": leaf for i, leaf in enumerate(jax.tree.leaves(self._params))}
         arrays |= then_contents(self._shocks)
+        arrays |= {"discount_per": self.discount_per} if self.discount_per else {}
         discount, rule = self._own_discount(self._batches()), self._rule
         return {**arrays, "discount": discount, "step": rule.digest, "portable": rule.portable}
 
@@ -271,7 +277,8 @@ class FunctionMDP(MDP):
             "normalize": rule.slack == math.inf,
             "discount": self._own_discount(batches),
             "params": self.params,
-            "then": self.then,
+            "then": self._shocks,
+            "discount_per": self.discount_per,
             "batch_axes": jax.tree.unflatten(
                 structure, [*map(len, batches.values())][: len(leaves)]
             ),
@@ -281,9 +288,9 @@ class FunctionMDP(MDP):
         arguments = self.arguments()
         self._check_names(changes, tuple(arguments))
         arguments.update(changes)
-        if changes.keys() <= {"discount"}:
+        if changes.keys() <= {"discount"} and self.discount_per is None:
             model = self._with()
-            model._set_own_discount(arguments["discount"], self.dtype)
+            model._set_own_discount(arguments["discount"], None, self.dtype)
             return model
         if "batch_axes" not in changes and not any(jax.tree.leaves(arguments["batch_axes"])):
             arguments["batch_axes"] = 0
@@ -299,7 +306,7 @@ class FunctionMDP(MDP):
 
     def _generate(self, rule: Any, params: Any) -> Process:
         shocks = cast(self._shocks, self.dtype)
-        return generate(rule, params, shocks, self._discount, self._complement)
+        return self._discounted(generate(rule, params, shocks, self._discount, self._complement))
 
     def widened(self) -> Self:
         if self._shocks is None or self.dtype == np.float64:
@@ -358,7 +365,8 @@ class FunctionMDP(MDP):
                 found.probabilities,
                 found.rewards,
                 self._own_discount(self._batches()),
-                then=self.then,
+                then=self._shocks,
+                discount_per=self.discount_per,
                 terminal=ends,
                 feasible=found.feasible,
                 episodic=rule.episodic,

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.arrays import Array, adopt, as_array, for_user, is_traced
+from jaxdp.arrays import Array, adopt, as_array, float_dtype, for_user, is_traced
 from jaxdp.models.normalise import Reading, normalise, normalise_listing
 from jaxdp.models.validation import (
     INVALID,
+    check_fits,
     check_num_states,
     describe_member,
     entry,
@@ -60,11 +61,17 @@ class Kronecker:
 
 def matrices_of(then: Any) -> list[Any]:
     """Those that have a say in the model's precision."""
+    if isinstance(then, Shocks):
+        return jax.tree.leaves(then)
     return [x for stage in _stages(then).values() for x in stage.values()]
 
 
 def read_then(then: Any, num_states: int, dtype: np.dtype, normalize: bool) -> Shocks | None:
     """Checked private copies. None if nothing moves."""
+    if isinstance(then, Shocks):  # from another model
+        if then.shape[1] == num_states and float_dtype(*matrices_of(then)) == dtype:
+            return then
+        then = as_given(then)
     reading, stages = Reading(dtype, normalize=normalize), _stages(then)
     factors: list[Factor] = []
     wanted = num_states, f"the model has {num_states:,} states"
@@ -99,12 +106,6 @@ def shock_batches(shocks: Shocks | None) -> dict[str, tuple[int, ...]]:
     """The batch axes of each matrix."""
     factors = enumerate(shocks.factors if shocks else ())
     return {f"matrix {i} of then": factor.matrix.batch_shape for i, factor in factors}
-
-
-def layout_of(shocks: Shocks) -> str:
-    """Equal for shocks that differ only in their numbers."""
-    sizes = [(x.before, x.columns, x.after, x.matrix.table_shape) for x in shocks.factors]
-    return repr((sizes, [(x.matrix.entry_axes, x.matrix.costs) for x in shocks.factors]))
 
 
 def then_contents(shocks: Shocks | None) -> dict[str, Array]:
@@ -209,7 +210,11 @@ def _matrix(factor: Factor) -> Any:
     if isinstance(factor.matrix, Dense):
         return for_user(factor.matrix.probabilities)[..., 0, :]
     rows, columns, chances, _ = entries_of(factor.matrix).entries()
-    return _coo(chances, (rows, columns), (factor.rows, factor.columns))
+    if not (batch := factor.matrix.batch_shape):
+        return _coo(chances, (rows, columns), (factor.rows, factor.columns))
+    shape = math.prod(batch) * factor.rows, factor.columns  # SciPy has no batches
+    check_fits("this batch of sparse matrices as an array", math.prod(shape) * chances.itemsize)
+    return _coo(chances, (rows, columns), shape).toarray().reshape(*batch, factor.rows, -1)
 
 
 def _coo(entries: np.ndarray, places: Any, shape: Any) -> Any:

@@ -64,8 +64,6 @@ class Rule:
     slack: float = 0.0
     #: How many post-decision states the successors number; 0 if they are states.
     targets: int = 0
-    #: The sizes and storage of ``then``, so that models with equal rules can be stacked.
-    shock_layout: str = ""
 
     @property
     def num_successors(self) -> int:

@@ -17,6 +17,7 @@ from jaxdp.arrays import (
     precision_of,
     private_copy,
 )
+from jaxdp.models.discounts import DiscountPer, say_in_precision
 from jaxdp.models.kronecker import matrices_of, pop_then, read_then, then_contents
 from jaxdp.models.matrices import join_overflow, read_matrices, read_pairs, split_overflow
 from jaxdp.models.normalise import (
@@ -77,6 +78,7 @@ class SparseMDP(TableMDP):
         feasible: ArrayLike | None = None,
         episodic: bool = False,
         reward_per: RewardPer | None = None,
+        discount_per: DiscountPer | None = None,
         overflow: ArrayLike | None = None,
         then: Any = None,
         minimize: bool = False,
@@ -88,6 +90,7 @@ class SparseMDP(TableMDP):
             | {"rewards": rewards, "discount": discount, "terminal": terminal}
             | {"feasible": feasible, "episodic": episodic, "reward_per": reward_per}
             | {"minimize": minimize, "normalize": normalize, "copy": copy, "then": then}
+            | {"discount_per": discount_per}
         )
 
     @classmethod
@@ -135,6 +138,7 @@ class SparseMDP(TableMDP):
         discount: ArrayLike = 1.0,
         *,
         by_row: bool = False,
+        discount_per: DiscountPer | None = None,
         then: Any = None,
         terminal: ArrayLike | None = None,
         feasible: ArrayLike | None = None,
@@ -149,7 +153,8 @@ class SparseMDP(TableMDP):
         """
         check_num_states(listing.shape[-2])
         paid = listing.rewards if rewards is None else rewards
-        known = [x for x in (paid, *matrices_of(then)) if not is_traced(x)]
+        others = paid, *matrices_of(then), *say_in_precision(discount, discount_per)
+        known = [x for x in others if not is_traced(x)]
         reading = Reading(float_dtype(listing.probabilities, *known), episodic, normalize)
         rows, stored = _store(listing, reading, then)
         storage, index = stored.transitions, stored.per_pair(np.arange(len(listing.pairs)), -1)
@@ -180,7 +185,8 @@ class SparseMDP(TableMDP):
         model._build(
             {"rewards": rewards, "discount": discount, "terminal": terminal, "episodic": episodic}
             | {"feasible": None if everything else Held(allowed), "minimize": minimize}
-            | {"reward_per": reward_per or "action", "normalize": normalize},
+            | {"reward_per": reward_per or "action", "normalize": normalize}
+            | {"discount_per": discount_per},
             rows,
         )
         return model
@@ -219,7 +225,7 @@ class SparseMDP(TableMDP):
         return Rows(followed_by(rows, shocks), kinds, terms, explain)
 
     def _dynamics(self) -> dict[str, Any]:
-        return {**self._tables(), "then": self.then}
+        return {**self._tables(), "then": self.shocks}
 
     def _tables(self) -> dict[str, Any]:
         if isinstance(self._choices, Padded) or self.reward_per == "transition":

@@ -45,7 +45,8 @@ def stack(models: Iterable[MDP]) -> MDP:
     Smaller models are padded with terminal states that nothing reaches and with infeasible
     actions, which changes no result. A field that all the models share stays shared. The batch is
     dense if all are dense, a `FunctionMDP` if they differ only in ``params`` and discount, and
-    otherwise sparse.
+    otherwise sparse. Models keep their ``then`` if all their arrays have the same shapes; if not,
+    it is multiplied out.
     """
     if isinstance(models, MDP):
         raise ValueError("stack takes a list of models, not one model")
@@ -65,11 +66,16 @@ def stack(models: Iterable[MDP]) -> MDP:
                 f"model {number} and model 0 differ in minimize, which a batch shares; negate the "
                 "rewards of some with replace(rewards=-mdp.rewards, minimize=not mdp.minimize)"
             )
+        if model.discount_per != models[0].discount_per:
+            raise ValueError(
+                f"model {number} has discount_per={model.discount_per!r}, but model 0 has "
+                f"{models[0].discount_per!r}; give all of them discounts of the same form"
+            )
     dtypes = {model.dtype for model in models}
     with precision_of(max(dtypes)):
-        forms = {_function_form(model) for model in models}
+        forms = {_form(model) for model in models}
         if len(forms) == 1 and None not in forms:
-            batch = _stack_functions(models)
+            batch = _stack_alike(models)
         else:
             batch = _stack_tables(_in_one_form(models, widen=len(dtypes) > 1))
     # Different names would mean different things by one state number.
@@ -81,16 +87,23 @@ def stack(models: Iterable[MDP]) -> MDP:
     )
 
 
-def _function_form(model: MDP) -> Any:
-    if not isinstance(model, FunctionMDP):
+def _form(model: MDP) -> Any:
+    """For a model that cannot be padded, all but its numbers."""
+    if not isinstance(model, FunctionMDP) and model.shocks is None:
         return None
-    leaves, structure = jax.tree.flatten(model._member_types())
-    return model._rule, structure, tuple(leaves), model.dtype
+    leaves, structure = jax.tree.flatten(model._with(maybe_undiscounted=False))
+    named = zip(leaves, model.member_axes(), strict=True)
+    return structure, *((x.shape[x.ndim - len(names) :], x.dtype) for x, names in named)
 
 
-def _stack_functions(models: Sequence[Any]) -> MDP:
+def _stack_alike(models: Sequence[Any]) -> MDP:
     first = models[0]
-    columns = zip(*map(jax.tree.leaves, models), strict=True)
+    # Each model has its own copy of `then`, but equal matrices are to be shared.
+    matrices = set(map(id, jax.tree.leaves(first.shocks)))
+    columns = (
+        [leaves[0]] * len(leaves) if id(leaves[0]) in matrices and _are_equal(leaves) else leaves
+        for leaves in zip(*map(jax.tree.leaves, models), strict=True)
+    )
     ranks = [*map(len, first.member_axes())]
     fields = [
         _join(
@@ -104,8 +117,13 @@ def _stack_functions(models: Sequence[Any]) -> MDP:
     return jax.tree.unflatten(jax.tree.structure(first), fields)
 
 
+def _are_equal(leaves: Sequence[Array]) -> bool:
+    return not is_traced(leaves) and all(np.array_equal(leaves[0], x) for x in leaves[1:])
+
+
 def _in_one_form(models: Sequence[Any], widen: bool) -> list[Any]:
     """Tables of one class, precision and form of rewards."""
+    models = [model if model.shocks is None else model.to_dense() for model in models]
     if not all(isinstance(model, DenseMDP) for model in models):
         traced = any(isinstance(model, DenseMDP) and is_traced(model) for model in models)
         models = [model.to_dense() if traced else model.to_sparse() for model in models]

@@ -26,6 +26,7 @@ from jaxdp.arrays import (
 )
 from jaxdp.axes import batch_part, member_axes
 from jaxdp.models.base import MDP, cancellation_in_use
+from jaxdp.models.discounts import DiscountPer, say_in_precision
 from jaxdp.models.kronecker import matrices_of, shock_batches
 from jaxdp.models.members import each_member
 from jaxdp.models.normalise import Reading, is_state, normalise
@@ -96,9 +97,9 @@ class TableMDP(MDP):
 
     _ARRAYS = (
         *("_transitions", "_rewards", "_terminal", "_feasible"),
-        *("_kinds", "_terms", "_discount", "_complement"),
+        *("_kinds", "_terms", "_discounts", "_amplification", "_discount", "_complement"),
     )
-    _STATIC = ("episodic", "reward_per", "minimize", "maybe_undiscounted")
+    _STATIC = ("episodic", "reward_per", "minimize", "maybe_undiscounted", "discount_per")
     #: The constructor's arguments that describe the transitions; the first holds probabilities.
     _DYNAMICS: tuple[str, ...] = ("transitions",)
 
@@ -121,6 +122,7 @@ class TableMDP(MDP):
         feasible: ArrayLike | None = None,
         episodic: bool = False,
         reward_per: RewardPer | None = None,
+        discount_per: DiscountPer | None = None,
         minimize: bool = False,
         normalize: bool = False,
         copy: bool = True,
@@ -129,6 +131,7 @@ class TableMDP(MDP):
             {"transitions": transitions, "rewards": rewards, "discount": discount}
             | {"terminal": terminal, "feasible": feasible, "episodic": episodic}
             | {"reward_per": reward_per, "minimize": minimize, "normalize": normalize, "copy": copy}
+            | {"discount_per": discount_per}
         )
 
     def _read(self, given: dict[str, Any], reading: Reading) -> Rows:
@@ -158,7 +161,10 @@ class TableMDP(MDP):
         table = given[self._DYNAMICS[0]] if rows is None else rows.transitions
         floats = jax.tree.leaves(table) if isinstance(table, Transitions) else [table]
         floats += matrices_of(given.get("then"))
-        dtype = self._dtype_for([*floats, given["rewards"]], given["discount"])
+        discounting = given["discount"], given.get("discount_per")
+        dtype = self._dtype_for(
+            [*floats, given["rewards"], *say_in_precision(*discounting)], given["discount"]
+        )
         # Tracing can make a model float32. What was float64 is then kept so, for `widened`.
         narrowed = dtype == np.float32 and is_traced(floats, given["rewards"], given["discount"])
 
@@ -180,9 +186,10 @@ class TableMDP(MDP):
                 if mask is not None and not isinstance(mask, Held):
                     mask = as_mask(name, as_array(name, mask))
                 self._set(**{f"_{name}": self._field(name, mask, letters, bool)})
-            self._set_discount(given["discount"], dtype, self._batches())
+            self._set_discounts(*discounting, dtype, self._batches())
             if check:
                 self._check(rows.explain)
+                self._weigh()
 
     def _field(self, name: str, value: Any, letters: str, dtype: Any, copy: bool = True) -> Any:
         """A user's array with these axes, as the model holds it."""
@@ -236,8 +243,8 @@ class TableMDP(MDP):
         storage = self._transitions
         pair = storage.pairs.names
         rewards = {"state": "S", "action": pair, "transition": storage.entry_axes}[self.reward_per]
-        names = rewards, "S", pair, pair, "", "", ""
-        return dict(zip(self._ARRAYS[1:], names, strict=True))
+        names = {"_rewards": rewards, "_terminal": "S", "_feasible": pair, "_kinds": pair}
+        return names | {"_terms": "", **self._discount_axes(), "_discount": "", "_complement": ""}
 
     def member_axes(self) -> list[str]:
         fields = self._field_axes().items()
@@ -300,7 +307,7 @@ class TableMDP(MDP):
             leaks = kinds == LEAKING if self.episodic else None
             block = Block(storage, rewards, leaks, self._terminal)
             constants = Constants(*scalars, averaged=cancelled is not None)
-            return TableProcess(constants.followed_by(self.shocks), block)
+            return self._discounted(TableProcess(constants.followed_by(self.shocks), block))
 
     def widened(self) -> Self:
         """Rows that summed to 1 in float32 are scaled to do so in float64, without a copy."""
@@ -375,6 +382,7 @@ class TableMDP(MDP):
 
     def _options(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("episodic", "reward_per", "minimize")}
+        options |= {"discount_per": self.discount_per} if self.discount_per else {}
         return {"discount": self._own_discount(self._batches()), **options}
 
     def arguments(self) -> dict[str, Any]:
@@ -394,15 +402,17 @@ class TableMDP(MDP):
             by_outcome = changes.get("reward_per", self.reward_per) in ("transition", None)
             if by_outcome and self._transitions.entry_axes != f"SA{self._outcome_axis}":
                 return False
-        widens = "rewards" in changes and float_dtype(changes["rewards"]) == np.float64
-        return not (widens and self.dtype == np.float32 and hasattr(changes["rewards"], "dtype"))
+        per = changes.get("discount_per", self.discount_per) if "discount" in changes else None
+        new = [changes.get("rewards"), *say_in_precision(changes.get("discount"), per)]
+        widens = any(hasattr(x, "dtype") and float_dtype(x) == np.float64 for x in new)
+        return not (widens and self.dtype == np.float32)
 
     def replace(self, **changes: Any) -> Self:
         held = {
             name: None if (array := self.__dict__[f"_{name}"]) is None else Held(array)
             for name in ("rewards", "terminal", "feasible")
         }
-        given = {**held, **self._options(), "normalize": False, "copy": True}
+        given = {**held, "discount_per": None, **self._options(), "normalize": False, "copy": True}
         self._check_names(changes, (*self._DYNAMICS, *given))
         if "reward_per" in changes:
             given["rewards"] = self.rewards
@@ -428,6 +438,7 @@ class TableMDP(MDP):
         model._set(_kinds=adopt(namespace(discarded, now).where(discarded, INVALID, now)))
         read = functools.partial(model._read, given, Reading(model.dtype, model.episodic))
         model._check(lambda at: discarded_row(at) if entry(before, at) else read().explain(at))
+        model._weigh()
 
     def _share_unchanged(self, old: Self, changes: dict[str, Any]) -> None:
         """Drop the copies that rebuilding made of the arrays in ``old``."""
@@ -446,6 +457,7 @@ class TableMDP(MDP):
         if storage.pairs.names != self._transitions.pairs.names:
             fields |= {"_rewards": self.rewards, "_feasible": self.feasible}
             fields["_kinds"] = self._as_table(self._kinds, INVALID)
+            fields["_discounts"] = adopt(self.discount) if self.discount_per else None
         if self.reward_per == "transition" and rewards is not None:
             fields["_rewards"] = rewards
         model = object.__new__(form)

@@ -10,6 +10,8 @@
 4. While convergence is slow, ties go to each action in turn. News of a distant reward then spreads
    in every direction, and not just against the first action. A slow episodic model also restarts
    from a lower bound, where states without news stay exactly tied.
+5. With many actions, several improvements that look only near the current action come before each
+   full backup, until a sample of the states shows that they miss much.
 """
 
 from typing import NamedTuple, Unpack
@@ -26,7 +28,7 @@ from jaxdp.loop import Algorithm, Context, Progress, Settings
 from jaxdp.models.base import MDP
 from jaxdp.runtime.options import Options
 from jaxdp.solution import Solution
-from jaxdp.solvers import elimination
+from jaxdp.solvers import elimination, search
 from jaxdp.solvers.policy_iteration import Improvement
 from jaxdp.solvers.run import run
 from jaxdp.solvers.undiscounted import Fastest
@@ -37,6 +39,7 @@ _QUICK, _SLOW = 0.1, 0.9  # rates
 _SHALLOW, _DEEP = 1 / 20, 1e-4  # by how much one evaluation shrinks the residual
 _SHORT_RUN, _LONG_RUN = 32, 512  # sweeps between two improvements
 _KRYLOV_STEPS = 32
+_SEARCH_COST = 16  # the most that goes between two full backups, in backups
 
 
 def solve(mdp: MDP, **options: Unpack[Options]) -> Solution:
@@ -70,6 +73,7 @@ class Course(NamedTuple):
     wants_krylov: Array = np.False_
     wants_lu: Array = np.False_
     solved: Array = np.False_  # one of the two has just evaluated the policy
+    searches: Array = np.True_
 
 
 @pytree
@@ -78,7 +82,12 @@ class Adaptive(Algorithm):
     fits_kernel = True
 
     def prepare(self, process: Process, settings: Settings) -> Context:
-        return super().prepare(process.for_many_policies(), settings)
+        context = super().prepare(process.for_many_policies(), settings)
+        if search.may_pay(process) and not process.constants.averaged:
+            # Finding it would be one more pass over all pairs, to spare a few ulps.
+            unknown = jnp.full((), np.inf, process.dtype)
+            return context._replace(summary=context.summary._replace(largest_reward=unknown))
+        return context
 
     def init(self, context: Context) -> Course:
         process, zero = context.process, np.int32(0)
@@ -101,12 +110,13 @@ class Adaptive(Algorithm):
         return Fastest()
 
     def step(self, context: Context, iterate: Course, target: Array) -> tuple[Course, Progress]:
-        # The residual that would prove the tolerance, with something to spare.
-        enough = 0.7 * target * context.process.constants.complement
+        enough = _enough(context, target)
 
         def evaluate_and_improve() -> tuple[Course, Array]:
-            improved, sweeps = _sweep_and_improve(context, iterate, enough)
-            cost = jnp.float32(2 + sweeps / _backup_cost(context.process))
+            searches = search.may_pay(context.process)
+            steered, spent = _search(context, iterate) if searches else (iterate, 0)
+            improved, sweeps = _sweep_and_improve(context, steered, enough)
+            cost = jnp.float32(2 + (spent + sweeps) / _backup_cost(context.process))
             return _plan_linear_solve(context, improved, enough), cost
 
         def back_up_contenders() -> tuple[Course, Array]:
@@ -125,8 +135,21 @@ class Adaptive(Algorithm):
         return iterate.current.answer(context)
 
 
-def _sweep_and_improve(context: Context, iterate: Course, enough: Array) -> tuple[Course, Array]:
-    """Rules 2 and 4. Also returns the number of sweeps."""
+def _enough(context: Context, target: Array) -> Array:
+    """The residual that would prove the tolerance, with something to spare."""
+    return 0.7 * target * context.process.constants.complement
+
+
+class Evaluation(NamedTuple):
+    x: Array  # solves the policy's `Correction` in part
+    before: Array  # the residual
+    shrunk: Array  # by which factor
+    rate: Array
+    sweeps: Array
+
+
+def _evaluate(context: Context, iterate: Course, enough: Array) -> Evaluation:
+    """Rule 2."""
     process, closed, current = context.process, context.summary.closed, iterate.current
     before = jnp.maximum(current.residual(context), np.finfo(process.dtype).tiny)
     depth = jnp.where(iterate.settled, _DEEP, _SHALLOW)
@@ -141,20 +164,59 @@ def _sweep_and_improve(context: Context, iterate: Course, enough: Array) -> tupl
     slowest = process.constants.discount.astype(np.float32).clip(0.01, 1 - 1e-6)
     rate = jnp.exp(jnp.log(shrunk) / (2 * pairs)).clip(0.01, slowest)
     rate = jnp.where(iterate.solved, iterate.rate, rate)
+    return Evaluation(before * x, before, shrunk, rate, 2 * pairs)
 
-    restart = (iterate.turn == 0) & (rate > _SLOW) & _may_restart(context, current)
+
+def _advanced(context: Context, iterate: Course, done: Evaluation, current: Improvement) -> Course:
+    after = current.residual(context)
+    settled = after <= 3 * done.before * done.shrunk
+    run = (iterate.run * jnp.where(settled, 2, 0.5)).clip(_short_run(context.process), _LONG_RUN)
+    turn = iterate.turn + (after > done.before / 4)
+    return iterate._replace(current=current, rate=done.rate, run=run, settled=settled, turn=turn)
+
+
+def _sweep_and_improve(context: Context, iterate: Course, enough: Array) -> tuple[Course, Array]:
+    """Rules 2 and 4. Also returns the number of sweeps."""
+    process, current, done = context.process, iterate.current, _evaluate(context, iterate, enough)
+    restart = (iterate.turn == 0) & (done.rate > _SLOW) & _may_restart(context, current)
     lowest = current.proof.change.low / process.constants.complement
     favoured = process.zero_terminal(
         jnp.full_like(current.policy, iterate.turn % process.num_actions)
     )
-    current = current.after(context, jnp.where(restart, lowest, before * x), favoured)
+    current = current.after(context, jnp.where(restart, lowest, done.x), favoured)
+    improved = _advanced(context, iterate, done, current)
+    return improved._replace(turn=jnp.where(restart, 1, improved.turn)), done.sweeps
 
-    after = current.residual(context)
-    settled = after <= 3 * before * shrunk
-    run = (iterate.run * jnp.where(settled, 2, 0.5)).clip(_short_run(process), _LONG_RUN)
-    turn = iterate.turn + (restart | (after > before / 4))
-    improved = iterate._replace(current=current, rate=rate, run=run, settled=settled, turn=turn)
-    return improved, 2 * pairs
+
+def _search(context: Context, start: Course) -> tuple[Course, Array]:
+    """Rule 5, and its cost in sweeps. The result's proof is void until a full backup follows."""
+    process = context.process
+
+    def enough(iterate: Course) -> Array:
+        proof = iterate.current.proof
+        goal = context.settings.tolerance(proof.scale, proof.rounding, process.dtype)
+        return _enough(context, jnp.maximum(goal - proof.rounding, proof.rounding / 8))
+
+    def promising(carry: tuple[Course, Array, Array]) -> Array:
+        iterate, _, spent = carry
+        planned = _plan_linear_solve(context, iterate, enough(iterate))
+        unfinished = iterate.current.residual(context) > enough(iterate)
+        wanted = unfinished & ~planned.wants_krylov & ~planned.wants_lu
+        return iterate.searches & wanted & (spent < _SEARCH_COST * _backup_cost(process))
+
+    def improve(carry: tuple[Course, Array, Array]) -> tuple[Course, Array, Array]:
+        iterate, reach, spent = carry
+        done, old = _evaluate(context, iterate, enough(iterate)), iterate.current
+        values = old.corrected(context, done.x)
+        best, policy, first = search.nearby(process, values, old.policy, reach)
+        iterate = _advanced(context, iterate, done, Improvement.of(context, values, best, policy))
+        iterate = iterate._replace(searches=search.is_thorough(process, values, first, best))
+        moved = abs(policy - old.policy).max()
+        return iterate, moved + 1, spent + done.sweeps + search.tries(reach)
+
+    carry = start, np.int32(process.num_actions // 2), np.int32(0)
+    iterate, _, spent = lax.while_loop(promising, improve, carry)
+    return iterate, spent
 
 
 def _plan_linear_solve(context: Context, iterate: Course, enough: Array) -> Course:

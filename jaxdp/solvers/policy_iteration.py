@@ -97,10 +97,13 @@ class Improvement(NamedTuple):
 
     def after(self, context: Context, correction: Array, preferred: Array) -> "Improvement":
         """The next one, from a solution of the `Correction`. Ties go to ``preferred``."""
+        values = self.corrected(context, correction)
+        return self.of(context, values, *greedy(context.process, values, preferred))
+
+    def corrected(self, context: Context, correction: Array) -> Array:
         middle = self.proof.level.middle - self.proof.change.middle
         centre = jnp.where(context.summary.closed, middle, 0)
-        values = context.process.zero_terminal(self.values - centre + correction)
-        return self.of(context, values, *greedy(context.process, values, preferred))
+        return context.process.zero_terminal(self.values - centre + correction)
 
     def residual(self, context: Context) -> Array:
         """The size of the `Correction`'s right-hand side."""

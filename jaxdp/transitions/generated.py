@@ -90,6 +90,7 @@ class GeneratedProcess(Process):
     payoffs: tuple[Array, Array | None] | None  # `Block.rewards` and `Block.leaks`, if stored
     policy: Array | None  # actions [S] or weights [S, A], if this is a Markov chain
     rule: Rule = static()
+    factors: Array | None = None  # [S, 1] or [S, A], for `Block.discounted`
 
     @property
     def pairs(self) -> Pairs:
@@ -104,6 +105,10 @@ class GeneratedProcess(Process):
         return self.policy is not None and self.policy.ndim == 1
 
     @property
+    def picks_actions(self) -> bool:
+        return True
+
+    @property
     def costs(self) -> Costs:
         chain, shocks = self.num_states * self.rule.distinct, getattr(self.shocks, "cost", 0)
         actions = 1 if self._follows_actions else self.rule.num_actions
@@ -111,12 +116,13 @@ class GeneratedProcess(Process):
         return Costs(backup, chain + shocks if self.policy is None else backup)
 
     def block(self, states: Array) -> Block:
-        block = self._choices(states, merge=False)
-        return dataclasses.replace(block, transitions=picked(block.transitions, self.shocks))
+        return self._whole(self._choices(states, merge=False), picked)
 
-    def _whole(self, choices: Block) -> Block:
-        transitions = followed_by(choices.transitions, self.shocks)
-        return dataclasses.replace(choices, transitions=transitions)
+    def discounted(self, factors: Array, constants: Constants) -> Process:
+        return dataclasses.replace(self, constants=constants, factors=factors)
+
+    def _whole(self, choices: Block, join: Callable = followed_by) -> Block:
+        return dataclasses.replace(choices, transitions=join(choices.transitions, self.shocks))
 
     def _choices(self, states: Array, merge: bool) -> Block:
         """The block without the shocks."""
@@ -126,6 +132,8 @@ class GeneratedProcess(Process):
         if payoffs is None:
             payoffs = self.rule.payoffs(self.params, states, actions, self.dtype)[:2]
         block = Block(rows, payoffs[0], payoffs[1], ends)
+        if self.factors is not None:
+            block = block.discounted(gather(self.factors, states))
         return block if policy is None or self._follows_actions else block.under(policy)
 
     def map_blocks(self, function: Callable[..., T], *per_state: Any) -> T:
@@ -145,9 +153,8 @@ class GeneratedProcess(Process):
         chain = dataclasses.replace(self, constants=constants, policy=policy)
         if policy.ndim == 2:
             return chain
-        chain = dataclasses.replace(
-            chain, payoffs=jax.tree.map(lambda x: choose(x, policy), self.payoffs)
-        )
+        payoffs, factors = jax.tree.map(lambda x: choose(x, policy), (self.payoffs, self.factors))
+        chain = dataclasses.replace(chain, payoffs=payoffs, factors=factors)
         if _table_bytes(self.num_states, self.rule.distinct, self.dtype) > _TABLE_BYTES:
             return chain
         return TableProcess(constants, self._whole(chain._map_choices(lambda block: block)))

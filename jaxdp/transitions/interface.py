@@ -278,20 +278,42 @@ class Scaled(Transitions):
         return self.factors[..., None] * cast(self.parts, self.factors.dtype).matrix(num_states)
 
     def take(self, states: Array) -> Transitions:
-        return Scaled(self.parts.take(states), self.pairs.take(self.factors, states, 1))
+        return type(self)(self.parts.take(states), self.pairs.take(self.factors, states, 1))
 
     def rows(self, numbers: Array) -> Transitions:
-        return Scaled(self.parts.rows(numbers), gather(self.factors.reshape(-1, 1), numbers))
+        return type(self)(self.parts.rows(numbers), gather(self.factors.reshape(-1, 1), numbers))
 
     def restrict(self, actions: Array) -> Transitions:
         factors = self.pairs.choose(self.factors, actions, 1)[:, None]
-        return Scaled(self.parts.restrict(actions), factors)
+        return type(self)(self.parts.restrict(actions), factors)
 
     def for_many_policies(self) -> Transitions:
         return dataclasses.replace(self, parts=self.parts.for_many_policies())
 
     def propagator(self, weights: Array, dtype: Any) -> Operator:
         return self.parts.propagator(weights * self.factors[:, 0], dtype)
+
+
+@pytree
+class Discounted(Scaled):
+    """Rows times γ(s, a) / β, where β is the discount of their process.
+
+    They can sum to more than 1, so whatever would read them as probabilities is refused.
+    """
+
+    @property
+    def picks_rows(self) -> bool:
+        return False
+
+    def outcomes(self) -> tuple[Array, Array]:
+        raise ValueError(needs_one_discount("this function"))
+
+
+def needs_one_discount(name: str) -> str:
+    return (
+        f"{name} needs one discount for all states, but this model has discount_per; choose one "
+        "with mdp.replace(discount=0.95, discount_per=None)"
+    )
 
 
 def cast(tree: Any, dtype: Any) -> Any:

@@ -10,7 +10,14 @@ import numpy as np
 
 from jaxdp.arrays import Array
 from jaxdp.axes import pytree, static
-from jaxdp.transitions.interface import Costs, Operator, Transitions, average
+from jaxdp.transitions.interface import (
+    Costs,
+    Discounted,
+    Operator,
+    Transitions,
+    average,
+    needs_one_discount,
+)
 from jaxdp.transitions.pairs import Pairs
 from jaxdp.transitions.product import Shocks
 from jaxdp.transitions.reductions import fused_max, gather
@@ -60,6 +67,11 @@ class Block:
         terminal = None if self.terminal is None else gather(self.terminal, states)
         return Block(self.transitions.take(states), rewards, leaks, terminal)
 
+    def discounted(self, factors: Array) -> "Block":
+        """With each row multiplied by its factor, so that none is known to sum to 1."""
+        rows = Discounted(self.transitions, jnp.broadcast_to(factors, self.pairs.shape))
+        return dataclasses.replace(self, transitions=rows, leaks=jnp.ones(self.pairs.shape, bool))
+
     def under(self, policy: Array) -> "Block":
         """The one-action block that follows actions ``[n]``, or a weight for each pair."""
         pairs, leaks = self.pairs, self.leaks
@@ -106,6 +118,8 @@ class Constants:
     averaged: bool = static(default=False)
     # How much more than γⁿ an error can grow in n backups, which is 1 unless the discount varies.
     amplification: Any = np.float32(1)
+    # Whether the rows are `Discounted`.
+    varying: bool = static(default=False)
 
     def followed_by(self, shocks: Shocks | None) -> "Constants":
         """With their rounding. Invalid ones make the discount NaN, and so fail."""
@@ -147,6 +161,10 @@ class Process(abc.ABC):
     @abc.abstractmethod
     def _restrict(self, policy: Array, constants: Constants) -> "Process": ...
 
+    def discounted(self, factors: Array, constants: Constants) -> "Process":
+        """With `Block.discounted` rows, given factors that broadcast against the pairs."""
+        raise NotImplementedError
+
     @property
     def stored(self) -> Block | None:
         """All states as one block, if that is held in memory on one device."""
@@ -170,6 +188,11 @@ class Process(abc.ABC):
         return self.num_states <= 2048
 
     @property
+    def picks_actions(self) -> bool:
+        """Whether `under` and `block` cost only as much as the rows that they give."""
+        return False
+
+    @property
     def costs(self) -> Costs:
         chain = self.num_states * jnp.maximum(self.constants.terms, 1).astype(np.float32)
         return Costs(self.num_actions * chain, chain)
@@ -188,6 +211,8 @@ class Process(abc.ABC):
         return self._restrict(policy, constants)
 
     def with_discount(self, discount: Array) -> Self:
+        if self.constants.varying:
+            raise ValueError(needs_one_discount("this function"))
         constants = dataclasses.replace(self.constants, discount=discount, complement=1 - discount)
         return dataclasses.replace(self, constants=constants)  # type: ignore[type-var]
 
@@ -246,11 +271,18 @@ class TableProcess(Process):
     def fits_densely(self) -> bool:
         return super().fits_densely and self.table.transitions.may_copy
 
+    @property
+    def picks_actions(self) -> bool:
+        return self.pairs.names == "SA" and self.table.transitions.may_copy
+
     def block(self, states: Array) -> Block:
         return self.table.take(states)
 
     def _restrict(self, policy: Array, constants: Constants) -> Process:
         return TableProcess(constants, self.table.under(policy))
+
+    def discounted(self, factors: Array, constants: Constants) -> Process:
+        return TableProcess(constants, self.table.discounted(factors))
 
     def for_many_policies(self) -> Process:
         transitions = self.table.transitions.for_many_policies()
