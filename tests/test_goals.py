@@ -168,7 +168,7 @@ def test_a_large_slippery_lake():
     assert solution.error_bound <= 1e-6 and solution.values[0] > 0.9
     # The policy's own chances, by a factorisation that shares nothing with the solver.
     taken = np.arange(3600), solution.policy
-    chances = lake.probabilities[taken] * ((solution.values > 0) & ~lake.terminal)[:, None]
+    chances = lake.probabilities[taken] * (solution.values > 0)[:, None]
     places = np.arange(3600).repeat(chances.shape[1]), lake.successors[taken].ravel()
     moves = sparse.csc_array((chances.ravel(), places), shape=(3600, 3600))
     earns = linalg.spsolve(sparse.eye_array(3600, format="csc") - moves, moves @ goal)

@@ -36,7 +36,8 @@ class Outcome(NamedTuple):
 def improve(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
     """Evaluate and sweep in turn, until a sweep proves its result.
 
-    ``bounds[S, 2]`` gives the values of terminal states. A loop that pays nothing is a way to stop.
+    ``bounds[S, 2]`` is final at terminal states, and a guess elsewhere. A loop that pays nothing
+    is a way to stop.
     """
     gains = graph.any_pair(graph.loops & (graph.rewards > 0))
     stops = np.flatnonzero(graph.loops & (graph.rewards == 0))
@@ -46,7 +47,6 @@ def improve(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
     policy = approach(graph, order)
     policy[graph.owners[stops]] = stops
     live = order[~graph.terminal.take(order)]
-    bounds = np.where(graph.terminal[:, None], bounds, 0)
     yield
     model = Buffers.of(graph, *grouped(strong_components(graph), live))
     live, plain = np.sort(live), dataclasses.replace(rule, sweeps=_SWEEPS, capped=False)

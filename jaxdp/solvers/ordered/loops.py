@@ -47,7 +47,7 @@ def solve_loops(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
         graph.rewards[pairs],
     )
     ends = np.zeros_like(bounds)
-    ends[labels[havens & graph.terminal]] = bounds[havens & graph.terminal]
+    ends[labels.take(order)] = bounds.take(order, 0)
     outcome = yield from improve(merged, ends, rule)
 
     policy, exits = graph.starts[:-1].copy(), pairs[outcome.policy[~merged.terminal]]

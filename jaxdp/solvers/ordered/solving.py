@@ -149,7 +149,8 @@ def _solve_in_order(graph: Graph, values: np.ndarray, rule: Rule) -> Work[Outcom
             states = np.sort(order[begin : starts[component]])
             window, pairs, outside = _window(graph, states)
             bounds, choices = bounds.copy(), choices.copy()
-            bounds[states] = 0  # sweeps may have left a +inf that the graph will not confirm
+            # Sweeps may have left an infinity that the graph will not confirm.
+            bounds[states] = np.nan_to_num(bounds[states], posinf=0, neginf=0)
             outcome = yield from solve_loops(window, bounds[np.r_[states, outside]], rule)
             bounds[states], proved = outcome.bounds[: len(states)], proved and outcome.proved
             choices[states, 0] = pairs[outcome.policy[: len(states)]]

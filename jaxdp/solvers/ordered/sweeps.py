@@ -108,7 +108,11 @@ def sweep(
     state = padded(bounds, room, np.float64).ravel(), padded(choices, room, np.int32).ravel()
     while cursor.component < model.components and not cursor.slow:
         if cursor.component > component or cursor.sweeps:
-            yield
+            try:
+                yield
+            except TimeoutError:  # the values so far are still of use
+                cursor = cursor._replace(slow=True, lower_holds=False, upper_holds=False)
+                break
         *state, cursor = run(_advance, model, rule, *state, cursor)
     return state[0].reshape(-1, 2)[:size], state[1].reshape(-1, 2)[:size], cursor
 
