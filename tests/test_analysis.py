@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxdp
@@ -168,6 +169,65 @@ def test_large_chains_are_solved_iteratively_and_never_silently_wrong():
     assert abs(occupancy(mdp, policy, 0) - expected).sum() < 1e-5
     with pytest.raises(jaxdp.ConvergenceError, match="max_iterations"):
         occupancy(mdp, policy, 0, max_iterations=3)
+
+
+def walk(size, up):
+    """Up or down a line of states, in proportion to (up / (1 - up))ˢ; the last is transient."""
+    states = np.arange(size)
+    successors = np.stack([states + 1, states - 1], -1).clip(0, size - 2)[:, None]
+    chances = np.broadcast_to(np.array([up, 1 - up]), successors.shape)
+    shares = (up / (1 - up)) ** (states - (size - 2) * (up > 0.5)) * (states < size - 1)
+    return SparseMDP(successors, chances, np.zeros((size, 1)), 0.99), shares / shares.sum()
+
+
+@pytest.mark.slow
+def test_a_middling_chain_is_iterated_or_eliminated_within_its_tolerance():
+    mdps, expected = zip(*(walk(300, up) for up in (0.1, 0.45, 0.5, 0.8)), strict=True)
+    batch, policy = jaxdp.stack(mdps), np.zeros(300, int)
+    matrix = jaxdp.transition_matrix(batch, policy)
+    visits = np.linalg.inv(np.eye(300) - 0.99 * matrix)[:, 7]
+    for tol in 1e-2, 1e-6, 1e-15:
+        shares = stationary_distribution(batch, policy, tol=tol)
+        assert (abs(shares - expected).sum(1) <= max(tol, 1e-13)).all() and not shares[:, -1].any()
+        found = occupancy(batch, policy, 7, tol=tol)
+        assert (abs(found - visits).sum(1) <= 100 * max(tol, 1e-13)).all()
+    # No iteration can prove so small a tolerance, and elimination keeps even the rarest state.
+    np.testing.assert_allclose(shares, expected, rtol=1e-10, atol=1e-270)
+
+
+def test_matrices_of_a_policy():
+    mdp, weights = model("sparse"), MIXED * ~TERMINAL[:, None]
+    matrix = np.einsum("sa,sat->st", weights, spread(CHANCES))
+    np.testing.assert_allclose(jaxdp.transition_matrix(mdp, MIXED), matrix, atol=1e-15)
+    inverse = np.linalg.inv(np.eye(S) - DISCOUNT * matrix)
+    np.testing.assert_allclose(jaxdp.successor_representation(mdp, MIXED), inverse, atol=1e-13)
+    endless = chain_model([[0.5, 0.5, 0], [0, 1, 0], [0, 0, 1]], terminal=[False, False, True])
+    expected = [[2, np.inf, 0], [0, np.inf, 0], [0, 0, 1]]
+    np.testing.assert_allclose(jaxdp.successor_representation(endless, [0] * 3), expected)
+    with pytest.raises(ValueError, match="would take"):
+        jaxdp.transition_matrix(walk(10**6, 0.5)[0], np.zeros(10**6, int))
+
+
+def test_policies_and_starts_by_label():
+    """Labels that are also positions, tuples as labels, and a terminal state with no choice."""
+    columns = ["state", "action", "next_state", "probability", "reward"]
+    rows = [(s, a, s, 1.0, s if a == 1 else -1.0) for s in (1, 2) for a in (1, 2)]
+    mdp = jaxdp.from_table(pd.DataFrame(rows, columns=columns), 0.9)
+    best = jaxdp.solve(mdp)
+    for policy in best, best.to_pandas()["action"], {2: 1, 1: {1: 1.0}}:
+        np.testing.assert_allclose(occupancy(mdp, policy, {2: 1.0}, per_action=True)[1], [10, 0])
+    with pytest.raises(ValueError, match="could be the state labelled 1"):
+        occupancy(mdp, best, 1)
+
+    cells = [(0, 0), (0, 1), (1, 0)]
+    rows = [(cell, "go", cells[at - 1], 1.0, at + 1.0) for at, cell in enumerate(cells)]
+    mdp = jaxdp.from_table(pd.DataFrame(rows, columns=columns), 0.9)
+    assert simulate(mdp, dict.fromkeys(cells, "go"), (1, 0), steps=1).returns.tolist() == [3]
+
+    mdp = DenseMDP([[[0, 1]] * 2, [[0, 0]] * 2], [[1, 3], [0, 0]], 0.9, terminal=[False, True])
+    for policy in [[0.5, 0.5], [0.0, 0.0]], {0: {0: 0.5, 1: 0.5}}:
+        assert jaxdp.evaluate_policy(mdp, policy).values[0] == pytest.approx(2)
+        assert occupancy(mdp, policy, 0, per_action=True).tolist() == [[0.5, 0.5], [0, 0]]
 
 
 @pytest.mark.parametrize(

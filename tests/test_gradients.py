@@ -239,6 +239,110 @@ def test_action_values():
     np.testing.assert_allclose(found, slope(exact, (R,), moves), rtol=1e-7)
 
 
+def chain_of(p, logits, discount, ends):
+    policy = jax.nn.softmax(logits)
+    chain = jnp.einsum("sa,sat->st", policy, p) * ~ends[:, None]
+    return jaxdp.DenseMDP(p, R, discount, terminal=ends), policy, chain
+
+
+def exact_occupancy(p, logits, discount, start):
+    _, policy, chain = chain_of(p, logits, discount, TERMINAL)
+    return (start @ jnp.linalg.inv(np.eye(S) - discount * chain) * ~TERMINAL)[:, None] * policy
+
+
+def found_occupancy(p, logits, discount, start):
+    mdp, policy, _ = chain_of(p, logits, discount, TERMINAL)
+    return jaxdp.occupancy(mdp, policy, start, per_action=True)
+
+
+def exact_shares(ends, p, logits, discount, start):
+    chain = chain_of(p, logits, discount, ends)[2] + np.diag(ends)
+    return start @ jnp.linalg.matrix_power(chain, 512)
+
+
+def found_shares(ends, p, logits, discount, start):
+    mdp, policy, _ = chain_of(p, logits, discount, ends)
+    return jaxdp.stationary_distribution(mdp, policy, start if ends.any() else None)
+
+
+def exact_inverse(p, logits, discount, start):
+    return jnp.linalg.inv(np.eye(S) - discount * chain_of(p, logits, discount, TERMINAL)[2])
+
+
+def found_inverse(p, logits, discount, start):
+    return jaxdp.successor_representation(*chain_of(p, logits, discount, TERMINAL)[:2])
+
+
+def exact_stages(p, logits, discount, start):
+    chain = chain_of(p, logits, discount, TERMINAL)[2] + np.diag(TERMINAL)
+    return jnp.stack([start, start @ chain, start @ chain @ chain])
+
+
+def found_stages(p, logits, discount, start):
+    mdp, policy, _ = chain_of(p, logits, discount, TERMINAL)
+    return jaxdp.occupancy([mdp, mdp], policy, start)
+
+
+def both_shares(*ends):
+    ends = np.isin(np.arange(S), ends)
+    return functools.partial(found_shares, ends), functools.partial(exact_shares, ends)
+
+
+@pytest.mark.parametrize(
+    "functions",
+    [
+        (found_occupancy, exact_occupancy),
+        both_shares(),
+        pytest.param(both_shares(1, 3), marks=pytest.mark.slow),
+        pytest.param((found_inverse, exact_inverse), marks=pytest.mark.slow),
+        pytest.param((found_stages, exact_stages), marks=pytest.mark.slow),
+    ],
+)
+def test_distributions_have_two_derivatives(functions):
+    point, moves = (P, R, 0.9, np.full(S, 1 / S)), directions(P.shape, R.shape, (), (S,))
+    moves = along_simplex(moves[0]), *moves[1:3], along_simplex(moves[3])
+
+    def slopes(function):
+        def loss(t):
+            result = function(*(x + t * move for x, move in zip(point, moves, strict=True)))
+            return (jnp.sin(result).ravel() * np.arange(result.size)).sum()
+
+        return jax.jit(lambda t: jax.jvp(jax.grad(loss), (t,), (1.0,)))(0.0)
+
+    np.testing.assert_allclose(*map(slopes, functions), rtol=1e-7)
+
+
+@pytest.mark.slow
+def test_distributions_of_a_batch_of_large_chains_in_float32():
+    """A walk up or down a line, whose mean position is p / (1 - 2p) in the long run."""
+    states = np.arange(2100)
+    successors = np.stack([states + 1, states - 1], -1).clip(0, states[-1])[..., None]
+    mdp = jaxdp.SparseMDP(successors, np.ones((2100, 2, 1), "f4"), np.zeros((2100, 2), "f4"), 0.9)
+
+    def means(up):
+        policy = jnp.broadcast_to(jnp.array([up, 1 - up]), (2100, 2))
+        # From the middle, the position drifts by 2p - 1 a step.
+        drift = jaxdp.occupancy(mdp, policy, 1000) @ (states - 1000)
+        return jnp.array(
+            [jaxdp.stationary_distribution(mdp, policy, max_iterations=10**6) @ states, drift]
+        )
+
+    with jax.enable_x64(False):
+        slopes = jax.jit(jax.vmap(jax.jacrev(means)))(jnp.array([0.1, 0.25]))
+    np.testing.assert_allclose(slopes, [[1 / 0.64, 180], [4, 180]], rtol=1e-3)
+
+
+def test_welfare_without_jit_where_the_distribution_stands_still():
+    forest = problems.forest()
+
+    def welfare(rewards):
+        solution = jaxdp.solve(mdp := forest.replace(rewards=rewards))
+        return jaxdp.stationary_distribution(mdp, solution) @ solution.values
+
+    expected = [[1, 0], [0.9, 0], [8.1, 0]]
+    np.testing.assert_allclose(jax.grad(welfare)(jnp.array(forest.rewards)), expected, rtol=1e-9)
+
+
 def test_a_tie_follows_the_returned_policy():
     def value(rewards):
         solution = jaxdp.solve(jaxdp.DenseMDP(P, rewards, 0.9))

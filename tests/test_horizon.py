@@ -200,10 +200,27 @@ def test_a_plan_earns_its_values_when_simulated():
     assert cutting.values[0].tolist() == [0, 1, 2] and cutting.policy.shape == (2, 3)
 
 
+def test_the_distribution_at_each_stage():
+    forest = problems.forest()
+    shares = jaxdp.occupancy(forest, jaxdp.backward_induction(forest, 3), 0)
+    np.testing.assert_allclose(
+        shares, [[1, 0, 0], [0.1, 0.9, 0], [0.1, 0.09, 0.81], [0.181, 0.09, 0.729]]
+    )
+
+    # The pairs' chances times their discounted rewards add up to the value, less its entropy.
+    plan = jaxdp.backward_induction(life(), temperature=0.5)
+    pairs = jaxdp.occupancy(life(), plan, 2, per_action=True)
+    paid = np.where(np.isfinite(PAID), PAID, 0).swapaxes(0, 1) - 0.5 * plan.log_policy
+    earned = (pairs * paid).sum((2, 3)) @ np.cumprod([1, *DISCOUNTS[:-1]])
+    np.testing.assert_allclose(earned, plan.values[:, 0, 2])
+    np.testing.assert_allclose(jaxdp.occupancy(life(), plan, 2).sum(-1), 1)
+
+
 def test_stages_are_never_mistaken_for_a_batch():
     forest, policy = problems.forest(), np.zeros((3, 3), int)
     for call in (
         lambda: jaxdp.simulate(forest, policy, 0, steps=3),
+        lambda: jaxdp.occupancy(forest, policy, 0),
         lambda: jaxdp.simulate(forest, policy, 0, steps=2, seed=[0, 1, 2]),
         lambda: jaxdp.backward_induction(problems.forest(discount=[0.9] * 3), 3, policy=policy),
     ):

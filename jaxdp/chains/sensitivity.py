@@ -10,6 +10,7 @@ from jaxdp.arrays import Array
 from jaxdp.bellman.bounds import summarise, unit_roundoff
 from jaxdp.chains.graph import NEVER, distances, fixed_point, highest_next
 from jaxdp.chains.linear import solve_linear
+from jaxdp.transitions.interface import Operator
 from jaxdp.transitions.process import Process
 from jaxdp.transitions.reductions import norm
 
@@ -69,12 +70,40 @@ def _solve(chain: Process, live: Array, rhs: Array, accuracy: Array, transposed:
         return (rows.T if transposed else rows) - share * live[:, None]
 
     matrix = dense if chain.fits_densely else None
-    budget = min(_MOST_SWEEPS + 10 * len(rhs), np.iinfo(np.int32).max // 8)
+    budget = _budget(rhs)
     if transposed:
         found = solve_linear(apply, matrix, rhs + slowest_mode(rhs), goal / 2, budget, measure)
         return _checked(found.x, 2 * found.residual, rhs, goal, measure)
     found = solve_linear(apply, matrix, rhs, goal, budget)
     return _checked(found.x + slowest_mode(found.x), found.residual, rhs, goal, measure)
+
+
+def solve_balance(
+    apply: Operator,
+    matrix: Callable[[], Array] | None,
+    rhs: Array,
+    accuracy: Array,
+    transposed: bool,
+) -> Array:
+    """x = b + M x or its transpose, for an M that moves weight between states; else NaN."""
+    size = norm(rhs)
+    rhs = rhs / jnp.where(size > 0, size, 1) / 2
+    measure = norm if transposed else (lambda x: abs(x).sum())
+
+    # Half steps have the same solution, and converge on a periodic chain too.
+    def halfway(x: Array) -> Array:
+        return (x + (jax.vjp(apply, x)[1](x)[0] if transposed else apply(x))) / 2
+
+    def dense() -> Array:
+        return (jnp.eye(len(rhs)) + (matrix().T if transposed else matrix())) / 2  # type: ignore[misc]
+
+    goal = accuracy * measure(rhs)
+    found = solve_linear(halfway, matrix and dense, rhs, goal, _budget(rhs), measure)
+    return jnp.where(size == 0, 0, size * _checked(found.x, found.residual, rhs, goal, measure))
+
+
+def _budget(rhs: Array) -> int:
+    return min(_MOST_SWEEPS + 10 * len(rhs), np.iinfo(np.int32).max // 8)
 
 
 def _checked(x: Array, residual: Array, rhs: Array, goal: Array, measure: Callable) -> Array:
