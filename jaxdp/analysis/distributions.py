@@ -67,7 +67,7 @@ def occupancy(
     task = _ByStage(stages, plan, start, bool(per_action))
     width = mdp.dtype.itemsize * (mdp.num_actions if per_action else 1)
     arguments.check_rows_fit("the distributions", mdp, task, plan.length + 1, width)
-    return map_members(task, mdp)
+    return map_members(task, mdp.with_one_discount())
 
 
 def stationary_distribution(
@@ -100,7 +100,7 @@ def stationary_distribution(
         array([0.1 , 0.09, 0.81])
     """
     policy = arguments.policy(mdp, "policy", policy)
-    start = None if start is None else read_start(mdp, start)
+    mdp, start = mdp.with_one_discount(), None if start is None else read_start(mdp, start)
     return _run(mdp, Stationary(policy, start, *_limits(mdp, tol, max_iterations), True))
 
 
@@ -165,7 +165,7 @@ class _ByStage:
         # Without the checkpoint, a gradient would store a table's worth of data for every stage.
         @jax.checkpoint
         def later(carry: tuple[Array, Array], time: Array) -> tuple[Any, tuple[Array, Array]]:
-            own = self.stages.at(time) if self.stages else mdp
+            own = self.stages.at(time).with_one_discount() if self.stages else mdp
             chain = Chain(
                 own.differentiable_process() if self.stages else shared, self.plan.at(time)
             )

@@ -41,7 +41,7 @@ def transition_matrix(mdp: MDP, policy: Any) -> Array:
     """
     task = _Moves(arguments.policy(mdp, "policy", policy), discounted=False)
     arguments.check_rows_fit("the matrix", mdp, task, mdp.num_states, mdp.dtype.itemsize)
-    return map_members(task, mdp)
+    return map_members(task, mdp.with_one_discount())
 
 
 def successor_representation(mdp: MDP, policy: Any) -> Array:

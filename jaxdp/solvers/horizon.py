@@ -279,7 +279,10 @@ class BackwardInduction(Algorithm):
             _discounted_count(process, stage.time),
             abs(_moved(process, stage, stage.time)),
         )
-        error = stage.worst_error + (unevenness + 2 * rounding) * repeats
+        error = (
+            stage.worst_error
+            + (unevenness * process.constants.amplification + 2 * rounding) * repeats
+        )
         error += 32 * unit_roundoff(process.dtype) * moved
         done, scale = unevenness <= rounding / 2, stage.scale + moved
         if self._varies:
@@ -310,7 +313,11 @@ class BackwardInduction(Algorithm):
         if self.temperature is not None or size is not None:
             temperature = 0 * rounding if self.temperature is None else self.temperature
             rounding += soft_rounding(process, temperature, size)
-        error = process.constants.discount * later.error + rounding
+        # Discounts that exceed 1 in places may do so at every stage of a list.
+        growth = process.constants.discount * (
+            process.constants.amplification if self.stages else 1
+        )
+        error = growth * later.error + rounding
 
         def store(table: Array, row: Array) -> Array:
             row = row.astype(table.dtype)
