@@ -97,7 +97,7 @@ def _ending_at(mdp: MDP, masks: dict[str, Array]) -> TableMDP:
     """The undiscounted model in which the states of ``masks`` are terminal too."""
     if mdp.transition_storage is None and not isinstance(mdp, FunctionMDP):
         raise TypeError(f"goals need a model in discrete time, not a {type(mdp).__name__}")
-    table = mdp if isinstance(mdp, TableMDP) else mdp.to_sparse()
+    table = (mdp if isinstance(mdp, TableMDP) else mdp.to_sparse()).with_one_discount()
     batches = {name: mask.shape[:-1] for name, mask in masks.items()}
     shape = common_batch_shape({"the model": mdp.batch_shape, **batches})
     terminal = False if table.terminal is None else on_host(table.terminal)
