@@ -67,7 +67,7 @@ def test_bound_holds_for_rates_a_million_apart(dtype, minimize):
 
 def test_admission_to_an_mm1_queue():
     """Naor (1969): under a threshold n, the queue's length is geometric on 0, ..., n."""
-    size, arrival, service, price, holding = 30, 0.9, 1.0, 20.0, 1.0
+    size, arrival, service, price, holding = 5000, 0.9, 1.0, 20.0, 1.0
     up = scipy.sparse.eye_array(size, k=1, format="csr")
     rates = [service * up.T, service * up.T + arrival * up]
     costs = np.repeat(holding * np.arange(size)[:, None], 2, 1)
@@ -78,12 +78,25 @@ def test_admission_to_an_mm1_queue():
         shares = weights / weights.sum()
         return arrival * price * (1 - shares[-1]) - holding * shares @ np.arange(threshold + 1)
 
-    gains = np.array([gain(n) for n in range(size)])
+    gains = np.array([gain(n) for n in range(30)])
     best = jaxdp.relative_value_iteration(mdp)
     assert abs(best.gain - gains.max()) <= best.error_bound <= 1e-6
     np.testing.assert_array_equal(best.policy, np.arange(size) < gains.argmax())
-    thresholds = jaxdp.relative_value_iteration(mdp, policy=np.tri(size, k=-1, dtype=int))
+    assert best.iterations < 20
+    thresholds = jaxdp.relative_value_iteration(mdp, policy=np.tri(30, size, k=-1, dtype=int))
     assert (abs(thresholds.gain - gains) <= thresholds.error_bound + 1e-14).all()
+
+
+def test_a_long_queue_whose_arrivals_come_and_go_a_million_times_as_fast():
+    """Customers arrive at rate 1 for half of the time, so the server is busy half of the time."""
+    size, eye = 1501, scipy.sparse.eye_array
+    switching = scipy.sparse.kron(eye(size), [[0, 1e6], [1e6, 0]])
+    arrivals = scipy.sparse.kron(eye(size, k=1), [[0, 0], [0, 1.0]])
+    rates = switching + arrivals + scipy.sparse.kron(eye(size, k=-1), eye(2))
+    busy = (np.arange(2 * size) >= 2)[:, None]
+    solution = jaxdp.relative_value_iteration(jaxdp.from_rates(rates, busy), tol=1e-4)
+    assert abs(solution.gain - 0.5) <= solution.error_bound
+    assert solution.iterations < 20
 
 
 MACHINE = np.array([[[-0.1, 0.1]], [[0.4, -0.4]]])
@@ -97,7 +110,7 @@ def machine_values(alpha):
 def test_a_generator_in_every_form():
     dense = jaxdp.from_rates(MACHINE, EARNINGS, 0.05)
     sparse = jaxdp.from_rates(scipy.sparse.csr_array(MACHINE[:, 0]), EARNINGS, 0.05)
-    for mdp in dense, sparse, pickle.loads(pickle.dumps(dense)), sparse.to_dense():
+    for mdp in dense, sparse, pickle.loads(pickle.dumps(dense)):
         np.testing.assert_allclose(jaxdp.solve(mdp).values, machine_values(0.05), atol=1e-6)
     batch = dense.replace(discount_rate=[0.05, 2])
     np.testing.assert_allclose(jaxdp.solve(batch[1]).values, machine_values(2), atol=1e-6)
@@ -106,8 +119,9 @@ def test_a_generator_in_every_form():
 
 def test_rate_zero_gives_the_total_until_the_end():
     mdp = jaxdp.from_rates(MACHINE, EARNINGS, terminal=[False, True])
-    np.testing.assert_allclose(jaxdp.solve(mdp).values, [100, 0], atol=1e-6)
-    with pytest.raises(ValueError, match="would lose how long its steps take"):
+    for model in mdp, mdp.replace(discount_rate=3).jump_chain():
+        np.testing.assert_allclose(jaxdp.solve(model).values, [100, 0], atol=1e-6)
+    with pytest.raises(ValueError, match="would lose how long the steps take"):
         mdp.to_sparse()
 
 

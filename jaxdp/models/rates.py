@@ -7,7 +7,7 @@ solve, so that the error bound holds for them and not for rounded probabilities.
 """
 
 import re
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,6 @@ from jaxdp.arrays import (
 )
 from jaxdp.axes import batch_part, member_axes
 from jaxdp.models.base import MDP, cancellation_in_use
-from jaxdp.models.dense import DenseMDP
 from jaxdp.models.matrices import read_matrices
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.validation import (
@@ -334,32 +333,36 @@ class RateMDP(MDP):
         fits = self._lumps is None or fastest.entry_axes == self._rates.entry_axes
         return self._with(_rates=fastest) if fits else self
 
-    def to_sparse(self) -> SparseMDP:
-        """The episodic float64 model in discrete time that has the same discounted values."""
+    def jump_chain(self) -> SparseMDP:
+        """The undiscounted float64 model whose steps are the jumps, paying what is earned between.
+
+        It has the same chances of reaching states and the same total rewards, but no clock.
+        """
         if is_traced(self):
-            raise ValueError("traced rates cannot be converted; give from_rates the whole batch")
-        if self.maybe_undiscounted:
-            raise ValueError(
-                "with discount_rate 0, a model in discrete time would lose how long its steps "
-                "take; give from_rates the whole batch, or keep the arrays that it got"
-            )
+            raise ValueError("jump_chain needs a concrete model; call it outside jit and vmap")
         shape = *self.batch_shape, self.num_states, self.num_actions
-        jumps = entries_of(cast(self._rates, np.float64), self._lumps, self.batch_shape)
-        rate = np.asarray(self._discount_rate, np.float64)[..., None, None]
-        spans = 1 / (rate + jumps.per_row(jumps.probabilities).reshape(shape))
-        rewards = np.asarray(self._reward_rates)
+        jumps = entries_of(self._rates, self._lumps, self.batch_shape)
+        rates, rewards = jumps.probabilities.astype(np.float64), np.asarray(self._reward_rates)
         if jumps.rewards is not None:
-            rewards = rewards + jumps.per_row(jumps.probabilities * jumps.rewards).reshape(shape)
-        discount = np.asarray(1 - 0.999 * (rate * spans).min((-2, -1)))
-        factors = np.repeat((spans / discount[..., None, None]).ravel(), jumps.lengths)
-        listing = jumps._replace(probabilities=jumps.probabilities * factors, rewards=None)
-        masks = {"terminal": self._terminal, "feasible": self._feasible, "minimize": self.minimize}
-        model = SparseMDP.from_listing(listing, rewards * spans, discount, episodic=True, **masks)
+            rewards = rewards + jumps.per_row(rates * jumps.rewards).reshape(shape)
+        totals = jumps.per_row(rates)
+        listing = jumps._replace(probabilities=rates / totals.repeat(jumps.lengths), rewards=None)
+        given = {"terminal": self._terminal, "feasible": self._feasible, "minimize": self.minimize}
+        model = SparseMDP.from_listing(listing, rewards / totals.reshape(shape), 1, **given)
         return model.with_labels(self.labels)
 
-    def to_dense(self) -> DenseMDP:
-        """`to_sparse`, with full rows."""
-        return self.to_sparse().to_dense()
+    def with_one_discount(self) -> Any:
+        return self.jump_chain()
+
+    def to_sparse(self) -> NoReturn:
+        raise ValueError(
+            "this needs a model in discrete time, which would lose how long the steps take; use "
+            "mdp.jump_chain() if time and discounting play no part. For a batch, give from_rates "
+            "arrays with batch axes, and to keep a model, store those arrays"
+        )
+
+    def to_dense(self) -> NoReturn:
+        self.to_sparse()
 
     def __repr__(self) -> str:
         return re.sub(r"discount=[^,]*, ", "", super().__repr__())

@@ -17,6 +17,7 @@ from jax import Array
 from jaxdp.axes import pytree
 from jaxdp.bellman.backup import backup, greedy
 from jaxdp.bellman.bounds import Range, backup_rounding, ranges, summarise, unit_roundoff
+from jaxdp.chains.banded import block_size, solve_banded
 from jaxdp.chains.correction import newton_step
 from jaxdp.loop import Algorithm, Context, Progress, Settings
 from jaxdp.solvers.relative.altered import Changes, altered
@@ -136,11 +137,13 @@ class ImplicitSteps(Algorithm):
         chain = process.with_discount(most).under(policy)
         if clock.durations is not None:
             chain = altered(chain, Changes(factors=(discounts / most)[:, None]))
-        # Only with one discount and one class is the slowest part of the solution a constant.
-        deflate = context.summary.closed & (clock.durations is None and self.label is None)
         # The low end is near the policy's gain, so the values drift little over the horizon.
         drift = jnp.where(context.summary.closed, self._range(context, residual).low, 0)
         rhs = discounts * durations * process.zero_terminal(residual - drift)
+        if size := block_size(chain):
+            return solve_banded(chain, size, rhs), jnp.int32(64 * size)
+        # Only with one discount and one class is the slowest part of the solution a constant.
+        deflate = context.summary.closed & (clock.durations is None and self.label is None)
         return newton_step(chain, deflate, rhs, goal * clock.shortest)
 
     def step(

@@ -23,6 +23,7 @@ from jaxdp.transitions.process import Process, is_stochastic
 class Iterate(NamedTuple):
     common: ImplicitStep
     wanted: Array  # whether the gains must now be found class by class
+    budget: Array  # sweeps for the next attempt to prove that gains differ
     separate: Gains
     separated: Array  # whether ``separate`` has been found
 
@@ -64,7 +65,7 @@ class RelativeValueIteration(Algorithm):
         steps, context = prepared
         common, no = steps.init(context), jnp.bool_(False)
         values, change, policy, _, rounding = common.latest
-        return Iterate(common, no, Gains(values, policy, change, rounding, no), no)
+        return Iterate(common, no, jnp.float32(64), Gains(values, policy, change, rounding, no), no)
 
     def step(self, prepared: Prepared, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
         steps, context = prepared
@@ -72,7 +73,7 @@ class RelativeValueIteration(Algorithm):
         error, rounding = progress.error, progress.rounding
         # Gains that differ by less than the tolerance are as good as one.
         suspect = common.slow & (target > 0) & (error > target) & ~iterate.separated
-        budget = common.horizon / steps.clock.shortest
+        budget = iterate.budget
         wanted = run_if(suspect, lambda _: gains_differ(context, common.latest, budget), suspect)
         if (dtype := context.process.dtype) == np.float64:  # float32 is widened first
             # Rounding may stem from the huge h of states that are left very seldom.
@@ -83,7 +84,8 @@ class RelativeValueIteration(Algorithm):
         separate, done = iterate.separate, iterate.separated
         bound = _one_gain(context, separate)[1]
         # No further step can lower that bound, which is what `Progress` calls rounding.
-        return iterate._replace(common=common, wanted=wanted), progress._replace(
+        budget = jnp.where(suspect, 2 * budget, budget)
+        return iterate._replace(common=common, wanted=wanted, budget=budget), progress._replace(
             error=jnp.where(done, 0, error),
             rounding=jnp.where(done, bound, rounding),
             scale=jnp.where(
@@ -110,7 +112,8 @@ class RelativeValueIteration(Algorithm):
 
         separate = run_if(iterate.wanted, solve, iterate.separate)
         done = iterate.separated | iterate.wanted
-        return Iterate(iterate.common, jnp.bool_(False), separate, done), jnp.float32(0)
+        iterate = iterate._replace(wanted=jnp.bool_(False), separate=separate, separated=done)
+        return iterate, jnp.float32(0)
 
     def answer(self, prepared: Prepared, iterate: Iterate) -> dict[str, Array]:
         (steps, context), separate = prepared, iterate.separate
