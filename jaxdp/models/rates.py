@@ -75,7 +75,12 @@ def from_rates(
         reward_rates: ``[..., S, A]``, the reward per unit of time; -inf forbids an action.
         discount_rate: ``[...]``; a reward at time t counts exp(-α t) times.
         lump_rewards: What each jump pays when it happens, in the form and shape of ``rates``.
-        terminal, feasible, minimize: As in `DenseMDP`.
+        terminal: ``[..., S]``, the states where the episode is over.
+        feasible: ``[..., S, A]``, the allowed actions. The rates of the others are ignored.
+        minimize: Whether the rewards are costs, so that +inf forbids an action.
+
+    Returns:
+        A model that the solvers take as they do any other.
 
     Example:
         A machine earns 10 an hour, fails at rate 0.1, and is repaired at rate 0.4:

@@ -53,10 +53,12 @@ def relative_value_iteration(
         if durations is not None:
             raise ValueError("the rates of this model set its durations; leave out durations")
         mdp = mdp.replace(discount_rate=np.zeros(mdp.batch_shape, mdp.dtype))
+    else:
+        mdp = arguments.model(mdp).with_one_discount()
     if policy is not None:
         policy = arguments.policy(mdp, "policy", policy)
     if durations is not None:
-        durations = _checked_durations(arguments.model(mdp), durations)
+        durations = _checked_durations(mdp, durations)
     return run(mdp, RelativeValueIteration(policy, durations, continuous), options)
 
 
