@@ -83,7 +83,7 @@ def test_bound_holds_for_every_state(dtype, timed):
 
 
 def two_states(transitions, rewards):
-    return jaxdp.DenseMDP(np.array(transitions, float)[:, None], np.array(rewards)[:, None], 1)
+    return jaxdp.DenseMDP(np.array(transitions, float)[:, None], np.array(rewards)[:, None])
 
 
 def test_periodic_slow_and_multichain_pairs():
@@ -114,7 +114,7 @@ def test_a_long_cycle_given_as_a_function():
     assert abs(solution.gain - 1) <= solution.error_bound <= 1e-6
 
 
-@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize("mixed", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_given_policy(mixed):
     p, r, masks = random_models(np.float64)
     rng = np.random.default_rng(2)
@@ -135,6 +135,7 @@ def ruin(state, action, size):
     return successors, jnp.full(2, 0.5), 1.0 * (state == size)
 
 
+@pytest.mark.slow
 def test_gamblers_ruin_as_a_function_under_jit_and_vmap(monkeypatch):
     monkeypatch.setattr(generated, "_CACHE_BYTES", 0)  # or it would be made into a table
     mdp = jaxdp.FunctionMDP(lambda state, action, _: ruin(state, action, 4), 5, 2, 1.0)
@@ -148,6 +149,7 @@ def test_gamblers_ruin_as_a_function_under_jit_and_vmap(monkeypatch):
     np.testing.assert_array_equal(solution.policy[:, 1:4], [[1, 0, 0]] * 2)
 
 
+@pytest.mark.slow
 def test_uneven_rows_and_actions():
     """Each state has an action of its own, to leave a ring that pays 1 for a trap that pays 2."""
     size = 300
@@ -162,8 +164,9 @@ def test_uneven_rows_and_actions():
     assert np.flatnonzero(solution.policy).tolist() == [7]
 
 
+@pytest.mark.slow
 def test_one_gain_although_the_episode_could_end():
-    mdp = jaxdp.DenseMDP([np.eye(2), np.eye(2)], [[3, 9], [0, 0]], 1, terminal=[False, True])
+    mdp = jaxdp.DenseMDP([np.eye(2), np.eye(2)], [[3, 9], [0, 0]], terminal=[False, True])
     solution = jaxdp.relative_value_iteration(mdp)
     np.testing.assert_allclose([solution.gain, *solution.gains], [3, 3, 0])
 

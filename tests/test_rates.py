@@ -35,7 +35,10 @@ def values_of(rates, rewards, alpha, policy):
     return solved(np.diag(alpha + rates.sum(1)) - rates, rewards)
 
 
-@pytest.mark.parametrize(("dtype", "minimize"), [(np.float32, False), (np.float64, True)])
+@pytest.mark.parametrize(
+    ("dtype", "minimize"),
+    [pytest.param(np.float32, False, marks=pytest.mark.slow), (np.float64, True)],
+)
 def test_bound_holds_for_rates_a_million_apart(dtype, minimize):
     rng, shape = np.random.default_rng(0), (MEMBERS, STATES, ACTIONS, STATES)
     rates = rng.random(shape) * (rng.random(shape) < 0.4) * rng.choice([1, 1, 1e6], shape)
@@ -87,6 +90,7 @@ def test_admission_to_an_mm1_queue():
     assert (abs(thresholds.gain - gains) <= thresholds.error_bound + 1e-14).all()
 
 
+@pytest.mark.slow
 def test_a_long_queue_whose_arrivals_come_and_go_a_million_times_as_fast():
     """Customers arrive at rate 1 for half of the time, so the server is busy half of the time."""
     size, eye = 1501, scipy.sparse.eye_array
@@ -110,7 +114,8 @@ def machine_values(alpha):
 def test_a_generator_in_every_form():
     dense = jaxdp.from_rates(MACHINE, EARNINGS, 0.05)
     sparse = jaxdp.from_rates(scipy.sparse.csr_array(MACHINE[:, 0]), EARNINGS, 0.05)
-    for mdp in dense, sparse, pickle.loads(pickle.dumps(dense)):
+    rebuilt = [jaxdp.from_rates(**mdp.arguments()) for mdp in (dense, sparse)]
+    for mdp in dense, sparse, pickle.loads(pickle.dumps(dense)), *rebuilt, dense.uniformised():
         np.testing.assert_allclose(jaxdp.solve(mdp).values, machine_values(0.05), atol=1e-6)
     batch = dense.replace(discount_rate=[0.05, 2])
     np.testing.assert_allclose(jaxdp.solve(batch[1]).values, machine_values(2), atol=1e-6)
@@ -119,12 +124,25 @@ def test_a_generator_in_every_form():
 
 def test_rate_zero_gives_the_total_until_the_end():
     mdp = jaxdp.from_rates(MACHINE, EARNINGS, terminal=[False, True])
-    for model in mdp, mdp.replace(discount_rate=3).jump_chain():
+    for model in mdp, mdp.replace(discount_rate=3).with_one_discount():
         np.testing.assert_allclose(jaxdp.solve(model).values, [100, 0], atol=1e-6)
-    with pytest.raises(ValueError, match="would lose how long the steps take"):
+    with pytest.raises(ValueError, match="needs a model in discrete time"):
         mdp.to_sparse()
 
 
+def test_shares_of_time():
+    mdp = jaxdp.from_rates(MACHINE, EARNINGS).uniformised()
+    np.testing.assert_allclose(jaxdp.stationary_distribution(mdp, [0, 0]), [0.8, 0.2], atol=1e-6)
+
+
+def test_a_checkpoint_knows_its_rates(tmp_path):
+    mdp, path = jaxdp.from_rates(MACHINE, EARNINGS, 0.05), tmp_path / "checkpoint"
+    np.testing.assert_allclose(jaxdp.solve(mdp, checkpoint=path).values, machine_values(0.05))
+    with pytest.raises(ValueError, match="another model"):
+        jaxdp.solve(jaxdp.from_rates(2 * MACHINE, EARNINGS, 0.05), checkpoint=path)
+
+
+@pytest.mark.slow
 def test_derivative_in_the_rates():
     def value(repair):
         rates = jax.numpy.array([[[0, 0.1]], [[repair, 0]]])

@@ -95,8 +95,7 @@ def from_rates(
     storage, lumps, totals, terms = read(rates, lump_rewards)
     model = object.__new__(RateMDP)
     model._set(_rates=storage, _lumps=adopt(lumps), _totals=adopt(totals), _terms=adopt(terms))
-    given = {"reward_rates": reward_rates, "discount_rate": discount_rate, "minimize": minimize}
-    return model._completed(**given, terminal=terminal, feasible=feasible)
+    return model._completed(reward_rates, discount_rate, terminal, feasible, minimize)
 
 
 Rates = tuple[Transitions, Array | None, Array, Array]
@@ -324,11 +323,23 @@ class RateMDP(MDP):
         return self._with()._completed(**given | changes)
 
     def contents(self) -> dict[str, Any]:
-        rates = {f"rates_{i}": leaf for i, leaf in enumerate(jax.tree.leaves(self._rates))}
-        return rates | {"lump_rewards": self._lumps} | self._changeable()
+        """Sparse rates are flat lists. The model holds no code, so it is always ``portable``."""
+        fields = {"portable": True, **self._changeable()}
+        if isinstance(self._rates, Dense):
+            return fields | {"rates": self._rates.probabilities, "lump_rewards": self._lumps}
+        names = "pairs", "successors", "rates", "lump_rewards"
+        return fields | dict(
+            zip(names, entries_of(self._rates, self._lumps).entries(), strict=True)
+        )
 
     def arguments(self) -> dict[str, Any]:
-        raise TypeError("a model in continuous time has no constructor; keep what from_rates got")
+        """The keyword arguments from which `from_rates` builds an equal model."""
+        return _arguments(self.contents())
+
+    @staticmethod
+    def from_contents(contents: dict[str, Any]) -> "RateMDP":
+        """The inverse of `contents`."""
+        return from_rates(**_arguments(contents))
 
     def fastest_form(self) -> MDP:
         if is_traced(self._rates):
@@ -338,39 +349,66 @@ class RateMDP(MDP):
         fits = self._lumps is None or fastest.entry_axes == self._rates.entry_axes
         return self._with(_rates=fastest) if fits else self
 
-    def jump_chain(self) -> SparseMDP:
-        """The undiscounted float64 model whose steps are the jumps, paying what is earned between.
+    def uniformised(self) -> SparseMDP:
+        """The float64 model in discrete time whose steps all come at one rate, Λ.
 
-        It has the same chances of reaching states and the same total rewards, but no clock.
+        It has the same values, chances of reaching states and shares of time. Its gain is for each
+        step, and a sweep of it advances the slowest states least.
         """
         if is_traced(self):
-            raise ValueError("jump_chain needs a concrete model; call it outside jit and vmap")
+            raise ValueError("uniformised needs a concrete model; call it outside jit and vmap")
         shape = *self.batch_shape, self.num_states, self.num_actions
         jumps = entries_of(self._rates, self._lumps, self.batch_shape)
-        rates, rewards = jumps.probabilities.astype(np.float64), np.asarray(self._reward_rates)
-        if jumps.rewards is not None:
-            rewards = rewards + jumps.per_row(rates * jumps.rewards).reshape(shape)
-        totals = jumps.per_row(rates)
-        listing = jumps._replace(probabilities=rates / totals.repeat(jumps.lengths), rewards=None)
-        given = {"terminal": self._terminal, "feasible": self._feasible, "minimize": self.minimize}
-        model = SparseMDP.from_listing(listing, rewards / totals.reshape(shape), 1, **given)
+        pairs, successors, rates, lumps = jumps.entries()
+        rates, rewards = rates.astype(np.float64), np.asarray(self._reward_rates)
+        if lumps is not None:
+            rewards = rewards + jumps.per_row(rates * lumps).reshape(shape)
+        totals = jumps.per_row(rates).reshape(shape)
+        # With a margin, no chance of staying is a difference that cancels.
+        pace = 1.125 * totals.max((-2, -1), keepdims=True)
+        listing = Listing.of_entries(
+            shape,
+            np.append(pairs, jumps.pairs),
+            np.append(successors, jumps.pairs // self.num_actions % self.num_states),
+            np.append(rates, pace - totals),
+        )
+        span = 1 / (pace + np.asarray(self._discount_rate)[..., None, None])
+        discount = np.where(np.asarray(self._discount_rate) > 0, (pace * span)[..., 0, 0], 1)
+        masks: dict[str, Any] = {"terminal": self._terminal, "feasible": self._feasible}
+        model = SparseMDP.from_listing(
+            listing, rewards * span, discount, minimize=self.minimize, normalize=True, **masks
+        )
         return model.with_labels(self.labels)
 
     def with_one_discount(self) -> Any:
-        return self.jump_chain()
+        return self.replace(discount_rate=np.zeros(self.batch_shape)).uniformised()
+
+    def require_one_discount(self, name: str) -> NoReturn:
+        raise ValueError(
+            f"{name} needs a model in discrete time; mdp.uniformised() is one with the same "
+            "values, although its gain is for each step and not for each unit of time"
+        )
 
     def to_sparse(self) -> NoReturn:
-        raise ValueError(
-            "this needs a model in discrete time, which would lose how long the steps take; use "
-            "mdp.jump_chain() if time and discounting play no part. For a batch, give from_rates "
-            "arrays with batch axes, and to keep a model, store those arrays"
-        )
+        self.require_one_discount("this")
 
     def to_dense(self) -> NoReturn:
         self.to_sparse()
 
     def __repr__(self) -> str:
         return re.sub(r"discount=[^,]*, ", "", super().__repr__())
+
+
+def _arguments(contents: dict[str, Any]) -> dict[str, Any]:
+    given = {name: x for name, x in contents.items() if x is not None and name != "portable"}
+    if "pairs" in given:
+        from scipy.sparse import csr_array
+
+        places = given.pop("pairs"), given.pop("successors")
+        states, actions = given["reward_rates"].shape[-2:]
+        for name in {"rates", "lump_rewards"} & given.keys():
+            given[name] = csr_array((given[name], places), (states * actions, states))
+    return given
 
 
 def holding_times(process: Process) -> Array:

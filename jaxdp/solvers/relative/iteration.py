@@ -54,7 +54,9 @@ class RelativeValueIteration(Algorithm):
             policy = checked_policy(process, self.policy)[0]
             if (durations := clock.durations) is not None:
                 mixes = is_stochastic(policy)
-                durations = pairs.sum(policy * durations) if mixes else clock.under(process, policy)
+                durations = (
+                    pairs.sum(policy * durations) if mixes else pairs.choose(durations, policy, 1)
+                )
                 durations = durations[:, None]
             process = following(process, self.policy)
             clock = Clock.of(process, durations)
