@@ -17,13 +17,19 @@ _KIND, _VERSION = "jaxdp_kind", "jaxdp_version"
 PathLike = str | os.PathLike[str]
 
 
-def write(path: PathLike, kind: str, arrays: Mapping[str, Any]) -> None:
-    """Replace the file at ``path``, whose name is used as given. A failure leaves the old one."""
-    target = Path(os.path.realpath(path))  # write through a symbolic link, as open() would
+def destination(path: PathLike) -> Path:
+    """The regular file that writing to ``path`` makes or replaces, through any link."""
+    target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot write {path}: it is not a regular file")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no directory {target.parent}")
+    return target
+
+
+def write(path: PathLike, kind: str, arrays: Mapping[str, Any]) -> None:
+    """Replace the file at ``path``, whose name is used as given. A failure leaves the old one."""
+    target = destination(path)
     entries = {**arrays, _KIND: kind, _VERSION: FORMAT_VERSION}
     # np.savez would mistake entries named "file" or "allow_pickle" for its own arguments.
     with replacing(target) as file:

@@ -206,7 +206,7 @@ def _check_question(given: argparse.Namespace) -> None:
 
 
 def _check_output(output: Path, source: Path) -> None:
-    from jaxdp.interop.files import destination
+    from jaxdp.archive import destination
 
     if output.exists() and output.samefile(source):
         raise ValueError(f"{output} is the input; give --output another name")

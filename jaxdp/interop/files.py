@@ -1,10 +1,9 @@
-"""CSV files as spreadsheets save and open them, and where a file may be written."""
+"""CSV files as spreadsheets save and open them."""
 
 import csv
 import functools
 import io
 import itertools
-import os
 import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
@@ -20,16 +19,6 @@ _MOST_TITLE_LINES, _LONGEST_HEADER = 100, 100_000
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"\s*[-+\N{MINUS SIGN}]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?\s*")
 _NUMERIC = re.compile(r"\s*[-+\N{MINUS SIGN}]?[\d.,]+(e[-+]?\d+)?\s*%?\s*", re.IGNORECASE)
-
-
-def destination(path: archive.PathLike) -> Path:
-    """The regular file that writing to ``path`` makes or replaces."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise ValueError(f"cannot write {path}: it is not a regular file")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no directory {target.parent}")
-    return target
 
 
 def read_csv(
@@ -112,7 +101,7 @@ def _with_point(cell: str) -> str:
 def write_csv(path: archive.PathLike, header: Sequence[str], rows: Iterable[Sequence]) -> None:
     """UTF-8, in which no text is a formula. A failure leaves the old file."""
     with (
-        archive.replacing(destination(path)) as file,
+        archive.replacing(archive.destination(path)) as file,
         io.TextIOWrapper(file, "utf-8", newline="") as text,
     ):
         writer = csv.writer(text)

@@ -11,7 +11,6 @@ import numpy as np
 from jaxdp import archive
 from jaxdp.analysis.arguments import read_start
 from jaxdp.arrays import ArrayLike, is_traced
-from jaxdp.interop.files import destination
 from jaxdp.models import MDP
 from jaxdp.models.labels import checked_masks
 from jaxdp.solvers.arguments import model
@@ -91,7 +90,7 @@ def to_umb(
         "annotations": annotations,
     }
     with (
-        archive.replacing(destination(path)) as file,
+        archive.replacing(archive.destination(path)) as file,
         tarfile.open(fileobj=file, mode="w") as tar,
     ):
         _add(tar, "index.json", json.dumps(index).encode())
