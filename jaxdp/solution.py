@@ -14,12 +14,24 @@ from jaxdp.models.labels import Labels, label_index
 
 
 class Status(enum.IntEnum):
-    """Why a member's solve ended. ``Solution.status`` holds these as integers."""
+    """Why a member's solve ended. ``Solution.status`` holds these as integers.
+
+    Attributes:
+        CONVERGED: The tolerance was met.
+        MAX_ITERATIONS: ``max_iterations`` was reached first.
+        STALLED: Rounding error exceeds the tolerance, so more iterations would not help.
+        INVALID: The solve met NaN or overflow. A faulty model that was built under ``jit`` ends
+            this way, because it could not be refused.
+        UNBOUNDED: Without discounting, some value is infinite.
+        MULTICHAIN: The long-run average reward differs between states.
+        TIME_LIMIT: ``time_limit`` was reached first.
+        RUNNING: The solve is still under way. A solver never returns this.
+    """
 
     CONVERGED = 0
     MAX_ITERATIONS = 1
-    STALLED = 2  # rounding prevents the tolerance
-    INVALID = 3  # NaN, overflow, or a model that could not be checked because it was traced
+    STALLED = 2
+    INVALID = 3
     UNBOUNDED = 4
     MULTICHAIN = 5
     TIME_LIMIT = 6
@@ -29,7 +41,9 @@ class Status(enum.IntEnum):
 @register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Solution:
-    """Values and a policy, with their proof. Leading axes ``...`` are the batch's.
+    """What a solver returns: values, a policy and a bound on their error.
+
+    Leading axes ``...`` are the batch's, and ``solution[i]`` is the solution of ``batch[i]``.
 
     Attributes:
         values: ``[..., S]``, within ``error_bound`` of the exact ones.
@@ -46,6 +60,13 @@ class Solution:
         log_policy: ``[..., S, A]``, the logarithm of a soft solver's policy.
         gains: ``[..., S]``, the long-run average reward from each state.
         labels: the names of states and actions, if the model has any.
+
+    Example:
+        >>> solution = jaxdp.solve(jaxdp.problems.forest(discount=[0.5, 0.9]))
+        >>> solution.values.shape
+        (2, 3)
+        >>> solution[1].values.round(3)
+        array([26.244, 29.484, 33.484])
     """
 
     values: Array
@@ -63,6 +84,7 @@ class Solution:
     labels: Labels | None = dataclasses.field(default=None, metadata={"static": True})
 
     def replace(self, **changes: Any) -> "Solution":
+        """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)
 
     @property
@@ -128,3 +150,40 @@ class Solution:
             f"Solution(values={shape}, converged={count}, "
             f"error_bound={bound:.2g}, iterations={iterations})"
         )
+
+    def _repr_html_(self) -> str | None:
+        from jaxdp.models import display  # only notebooks need it
+
+        if not display.is_readable(self.values, self.policy, self.status):
+            return None
+        status, bound = np.asarray(self.status), np.asarray(self.error_bound)
+        kinds, counts = np.unique(status, return_counts=True)
+        names = [Status(kind).name for kind in kinds.tolist()]
+        facts = {
+            "status": ", ".join(map("{:,} {}".format, counts, names)) if status.ndim else names[0],
+            "error bound": f"{bound.max():.2g}",
+            "iterations": np.asarray(self.iterations).max(),
+        }
+        if status.ndim:
+            facts = {"batch": status.shape, **facts}
+        elif self.gain is not None:
+            facts["gain"] = np.asarray(self.gain)[()]
+        # The first states of the first member, at the first stage.
+        first = (0,) * (np.ndim(self.values) - 1)
+        if first:
+            where = [f"member {first[: status.ndim]}"] * bool(status.ndim)
+            facts["shown"] = ", ".join(where + ["stage 0"] * self.has_stages)
+        values = np.asarray(self.values)[first][: display.SHOWN]
+        states = self.labels.states if self.labels else range(len(values))
+        columns = {"state": states[: len(values)], "value": values}
+        if np.size(self.policy):  # a horizon of 0 has no decision
+            policy = np.asarray(self.policy)[first][: len(values)]
+            if policy.ndim > 1:
+                columns["likeliest action"] = self._action_names(policy.argmax(-1))
+                columns["its probability"] = policy.max(-1)
+            else:
+                columns["action"] = self._action_names(policy)
+        return display.card(type(self).__name__, facts, columns, self.values.shape[-1])
+
+    def _action_names(self, actions: np.ndarray) -> list[Any]:
+        return [self.labels.actions[a] if self.labels else a for a in actions.tolist()]

@@ -388,6 +388,11 @@ class MDP(abc.ABC):
         parts += ["minimize"] * self.minimize
         return f"{type(self).__name__}({', '.join(parts)}, {self.dtype})"
 
+    def _repr_html_(self) -> str | None:
+        from jaxdp.models.display import model_html  # only notebooks need it
+
+        return model_html(self)
+
 
 def _weigh_members(wide: bool, mdp: MDP) -> Weighing:
     def member(mdp: MDP) -> Weighing:

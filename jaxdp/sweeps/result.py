@@ -42,6 +42,11 @@ class SweepResult:
         error_bound: ``[...]``; ``inf`` where nothing is proved.
         iterations: ``[...]``.
         errors: the text of each exception, by the member's index.
+
+    Example:
+        >>> result = jaxdp.sweep(jaxdp.problems.forest, fire=[0.1, 0.5], discount=[0.5, 0.9])
+        >>> result.sel(fire=0.1, discount=0.9)["values"].round(3)
+        array([26.244, 29.484, 33.484])
     """
 
     axes: dict[str, np.ndarray]
@@ -53,6 +58,7 @@ class SweepResult:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self.status.shape
 
     @property
@@ -172,6 +178,14 @@ class SweepResult:
         axes = "".join(f"{name}: {len(labels)}, " for name, labels in self.axes.items())
         count = f"{self.converged.sum()} of {self.status.size}"
         return f"SweepResult({axes}outputs={list(self.outputs)}, converged={count})"
+
+    def _repr_html_(self) -> str:
+        from jaxdp.models import display  # only notebooks need it
+
+        facts = {f"axis {name}": display.listed(x.tolist()) for name, x in self.axes.items()}
+        facts |= {f"output {name}": f"shape {x.shape}" for name, x in self.outputs.items()}
+        facts["converged"] = f"{self.converged.sum():,} of {self.status.size:,}"
+        return display.card("SweepResult", facts)
 
 
 def pack_named(kind: str, named: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
