@@ -16,6 +16,8 @@ from jaxdp.sweeps.result import SweepResult
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+__all__ = ["convergence", "grid_values", "sweep_heat_map", "sweep_lines"]
+
 Member = int | tuple[int, ...]
 
 # Beyond this many cells a side, arrows are thinned out and letters are left off.
@@ -36,12 +38,22 @@ def grid_values(
     """A heat map of the values ``[S]``, with an arrow for the policy's move in each cell.
 
     Args:
+        solution: the result of a solver.
         grid: ``(height, width)``, or a map as `problems.grid_world` takes it, whose walls, goals
             and holes are then marked. State ``row * width + column`` is drawn in that cell.
         member: the index of one batch member, followed by the stage if there is a horizon.
         directions: each action's change of (row, column); by default left, down, right and up.
             A stochastic policy scales each arrow by its probability. None draws no arrows.
-        style: passed to ``imshow``, such as ``cmap`` or ``vmin``.
+        ax: the matplotlib axes to draw on; by default those of a new figure.
+        **style: passed to ``imshow``, such as ``cmap`` or ``vmin``.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> layout = ["S.G", ".H."]
+        >>> ax = grid_values(jaxdp.solve(jaxdp.problems.grid_world(layout)), layout)
+        >>> ax.figure.savefig("grid.png")
     """
     from matplotlib.ticker import MaxNLocator
 
@@ -112,7 +124,16 @@ def convergence(
     Args:
         solution: the result of ``value_iteration(mdp, history=k)``.
         member: the index of one batch member; by default each member gets a curve.
-        style: passed to ``plot``, such as ``label`` or ``color``.
+        ax: the matplotlib axes to draw on; by default those of a new figure.
+        **style: passed to ``plot``, such as ``label`` or ``color``.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = convergence(jaxdp.value_iteration(jaxdp.problems.forest(), history=20))
+        >>> ax.get_yscale()
+        'log'
     """
     from matplotlib.ticker import MaxNLocator
 
@@ -154,9 +175,21 @@ def sweep_lines(
     A point that includes a failed member is left out.
 
     Args:
+        result: what `jaxdp.sweep` returned.
         output: a name that ``result[output]`` accepts.
+        x: the name of the parameter on the horizontal axis.
+        by: the name of the parameter that gets a line for each value.
         state: the entry to draw, if each member's output is an array, as ``values[S]`` is.
-        style: passed to ``plot``.
+        ax: the matplotlib axes to draw on; by default those of a new figure.
+        **style: passed to ``plot``.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> result = jaxdp.sweep(jaxdp.problems.forest, fire=[0.1, 0.5], discount=[0.5, 0.9])
+        >>> len(sweep_lines(result, "values", "fire", "discount", state=0).lines)
+        2
     """
     from matplotlib import cm, colors, ticker
 
@@ -206,8 +239,24 @@ def sweep_heat_map(
 ) -> "Axes":
     """An output over the parameters ``x`` and ``y``, with one cell for each pair of their values.
 
-    Other parameters are averaged. A cell that includes a failed member is grey. ``output`` and
-    ``state`` are as in `sweep_lines`, and ``style`` is passed to ``imshow``.
+    Other parameters are averaged. A cell that includes a failed member is grey.
+
+    Args:
+        result: what `jaxdp.sweep` returned.
+        output: a name that ``result[output]`` accepts.
+        x: the name of the parameter on the horizontal axis.
+        y: the name of the parameter on the vertical axis.
+        state: the entry to draw, if each member's output is an array, as ``values[S]`` is.
+        ax: the matplotlib axes to draw on; by default those of a new figure.
+        **style: passed to ``imshow``.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> result = jaxdp.sweep(jaxdp.problems.forest, fire=[0.1, 0.5], discount=[0.5, 0.9])
+        >>> sweep_heat_map(result, "values", "fire", "discount", state=0).get_xlabel()
+        'fire'
     """
     table, title = _sweep_table(result, output, state, [y, x])
     ax = _axes(ax)

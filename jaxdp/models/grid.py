@@ -15,6 +15,14 @@ class StateGrid:
 
     A point outside the box gets number -1, which models refuse: plain arithmetic would give it
     the number of some other state.
+
+    Attributes:
+        shape: how many values each of the D coordinates takes.
+
+    Example:
+        >>> grid = StateGrid((3, 4))
+        >>> print(grid.size, grid.index((1, 2)), grid.coordinates(np.array(6)))
+        12 6 [1 2]
     """
 
     shape: tuple[int, ...]
@@ -28,10 +36,11 @@ class StateGrid:
 
     @property
     def size(self) -> int:
+        """The number of states."""
         return math.prod(self.shape)
 
     def index(self, coordinates: Array) -> Array:
-        """``[..., D]``, or a tuple of D arrays that broadcast, ``-> [...]``."""
+        """The state numbers ``[...]`` of points ``[..., D]``, or of a tuple of D arrays."""
         if not isinstance(coordinates, tuple | list):
             coordinates = [coordinates[..., axis] for axis in range(coordinates.shape[-1])]
         if len(coordinates) != len(self.shape):
@@ -44,7 +53,7 @@ class StateGrid:
         return xp.where(inside, state, -1)
 
     def coordinates(self, state: Array) -> Array:
-        """``[...] -> [..., D]``."""
+        """The points ``[..., D]`` that have these state numbers ``[...]``."""
         strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
         digits = [state // stride % size for stride, size in zip(strides, self.shape, strict=True)]
         return namespace(state).stack(digits, axis=-1)

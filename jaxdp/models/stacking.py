@@ -47,6 +47,18 @@ def stack(models: Iterable[MDP]) -> MDP:
     dense if all are dense, a `FunctionMDP` if they differ only in ``params`` and discount, and
     otherwise sparse. Models keep their ``then`` if all their arrays have the same shapes; if not,
     it is multiplied out.
+
+    Args:
+        models: N models with the same batch shape ``...`` and the same ``minimize``.
+
+    Returns:
+        A batch ``[N, ...]`` with as many states and actions as the largest model has. It keeps
+        labels only if all the models have the same ones.
+
+    Example:
+        >>> batch = stack([jaxdp.problems.forest(3), jaxdp.problems.forest(5)])
+        >>> batch.batch_shape, batch.num_states
+        ((2,), 5)
     """
     if isinstance(models, MDP):
         raise ValueError("stack takes a list of models, not one model")

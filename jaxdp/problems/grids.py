@@ -31,6 +31,22 @@ def grid_world(
     to either side with probability `slip / 2`; against a wall or the edge it stays put. Each move
     pays `step_reward`, plus `goal_reward` or `hole_reward` when it enters such a cell. Goals, holes
     and walls are terminal. `slip=2/3` gives Gymnasium's FrozenLake.
+
+    Args:
+        layout: a map, or a list of maps, as `read_map` takes it.
+        slip: ``[...]``, the chance that a move goes to one side or the other.
+        step_reward: ``[...]``, for every move.
+        goal_reward: ``[...]``, for entering a goal.
+        hole_reward: ``[...]``, for entering a hole.
+        discount: ``[...]``, from 0 to 1.
+        sparse: whether to return a `SparseMDP` instead of a `DenseMDP`.
+
+    Returns:
+        A model with ``height * width`` states and 4 actions.
+
+    Example:
+        >>> jaxdp.solve(grid_world(["S.G"], discount=0.9)).values.round(3)
+        array([0.9, 1. , 0. ])
     """
     cells = read_map(layout)
     successors, probabilities = slippery_moves(cells == "#", slip)
@@ -78,6 +94,16 @@ def read_map(layout: Layout) -> np.ndarray:
     A map is text with one row a line, a list of rows, or an array of characters. Blank lines and
     indentation are ignored. The cells are `.` or `F` floor, `S` start (also floor), `G` goal,
     `H` hole and `#` wall.
+
+    Args:
+        layout: a map, or a list of maps of one size.
+
+    Returns:
+        An array ``[..., height, width]`` of single characters.
+
+    Example:
+        >>> read_map(["S.", "#G"]).tolist()
+        [['S', '.'], ['#', 'G']]
     """
     cells = _characters(layout)
     if cells.ndim < 2 or cells.size == 0:
@@ -125,6 +151,19 @@ def maze_map(height: int, width: int, *, walls: float = 0.2, seed: int = 0) -> n
 
     Each cell is a wall with probability `walls`. All but the largest open region is then filled in,
     and that region's last cell, near the bottom right, is the goal.
+
+    Args:
+        height: the number of rows.
+        width: the number of columns.
+        walls: the chance that a cell is drawn as a wall.
+        seed: the same seed gives the same map.
+
+    Returns:
+        An array ``[height, width]`` of the characters ``.``, ``#`` and ``G``.
+
+    Example:
+        >>> maze_map(2, 3, walls=0).tolist()
+        [['.', '.', '.'], ['.', '.', 'G']]
     """
     from scipy import ndimage  # slow to import
 
@@ -148,7 +187,23 @@ def maze(
     discount: Parameter = 0.999,
     seed: int = 0,
 ) -> SparseMDP:
-    """The `grid_world` on `maze_map(height, width)` in which each step costs 1 until the goal."""
+    """The `grid_world` on `maze_map(height, width)` in which each step costs 1 until the goal.
+
+    Args:
+        height: the number of rows.
+        width: the number of columns.
+        walls: the chance that a cell is drawn as a wall.
+        slip: ``[...]``, the chance that a move goes to one side or the other.
+        discount: ``[...]``, from 0 to 1.
+        seed: the same seed gives the same map.
+
+    Returns:
+        A sparse model with ``height * width`` states and 4 actions.
+
+    Example:
+        >>> maze(30, 40)
+        SparseMDP(states=1200, actions=4, discount=0.999, float64)
+    """
     cells = maze_map(height, width, walls=walls, seed=seed)
     return grid_world(
         cells, slip=slip, step_reward=-1, goal_reward=0, discount=discount, sparse=True

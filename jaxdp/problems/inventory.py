@@ -36,6 +36,27 @@ def perishable_inventory(
 
     The state is a point of `StateGrid((max_order + 1,) * (lead_time - 1 + life))`: the orders on
     their way and then the stock, each from newest to oldest.
+
+    Args:
+        life: the number of days for which a unit keeps.
+        lead_time: the number of days that an order takes to arrive.
+        max_order: the most units in one order.
+        max_demand: the largest demand in one day.
+        issue: ``"fifo"`` or ``"lifo"``.
+        demand_mean: ``[...]``.
+        demand_variation: ``[...]``, the demand's standard deviation over its mean.
+        order_cost: ``[...]``, for each unit that is ordered.
+        shortage_cost: ``[...]``, for each unit of demand that is not met.
+        waste_cost: ``[...]``, for each unit that expires.
+        holding_cost: ``[...]``, for each unit that is kept overnight.
+        discount: ``[...]``, from 0 to 1.
+
+    Returns:
+        A function model with ``max_order + 1`` actions, whose rewards are minus the costs.
+
+    Example:
+        >>> perishable_inventory(life=2)
+        FunctionMDP(states=121, actions=11, discount=0.99, float64)
     """
     check_sizes(1, life=life, lead_time=lead_time, max_order=max_order, max_demand=max_demand)
     if issue not in ("fifo", "lifo"):

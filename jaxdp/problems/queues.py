@@ -24,6 +24,23 @@ def tandem_queue(
     nothing happens, in proportion to the rates (uniformisation). A full first queue turns arrivals
     away, and a full second queue blocks the first server. A step costs `holding_cost` for each job
     and `fast_cost` for each fast server.
+
+    Args:
+        capacity: the most jobs that each queue holds.
+        arrival_rate: ``[...]``, at which jobs join the first queue.
+        slow_rate: ``[...]``, at which a slow server finishes jobs.
+        fast_rate: ``[...]``, at which a fast server does.
+        holding_cost: ``[...]``, for each job and step.
+        fast_cost: ``[...]``, for each fast server and step.
+        discount: ``[...]``, from 0 to 1.
+        sparse: whether to return a `SparseMDP` instead of a `DenseMDP`.
+
+    Returns:
+        A model with ``(capacity + 1)²`` states and 4 actions, whose rewards are minus the costs.
+
+    Example:
+        >>> tandem_queue(9, sparse=True)
+        SparseMDP(states=100, actions=4, discount=0.99, float64)
     """
     check_sizes(1, capacity=capacity)
     length = capacity + 1

@@ -20,6 +20,22 @@ def garnet(
 
     The probabilities are a uniform draw from the simplex and the rewards `[..., S, A]` are uniform
     on [0, 1). `batch_shape` gives a batch of independent draws.
+
+    Args:
+        num_states: S.
+        num_actions: A.
+        branching: the number of successors of each action, at most S.
+        discount: ``[...]``, from 0 to 1.
+        batch_shape: the batch axes ``...`` of the draws.
+        seed: the same seed gives the same model.
+        sparse: whether to return a `SparseMDP` instead of a `DenseMDP`.
+
+    Returns:
+        A float64 model, or a batch of them.
+
+    Example:
+        >>> garnet(16, 4, 3, batch_shape=100)
+        DenseMDP(states=16, actions=4, batch=(100,), float64)
     """
     check_sizes(1, num_states=num_states, num_actions=num_actions, branching=branching)
     if branching > num_states:

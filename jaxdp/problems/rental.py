@@ -22,6 +22,22 @@ def car_rental(
     Action `a` moves `a - max_move` cars from the first site to the second, and is allowed if they
     are there. The next day's `requests` and `returns` are Poisson with these means, one for each
     site, and are not truncated. Cars beyond `max_cars` leave the system.
+
+    Args:
+        max_cars: the most cars that one site holds.
+        max_move: the most cars that can be moved in one night.
+        requests: the mean number of requests in a day, at each site.
+        returns: the mean number of cars that come back in a day, at each site.
+        rental_income: ``[...]``, for each car that is rented.
+        move_cost: ``[...]``, for each car that is moved.
+        discount: ``[...]``, from 0 to 1.
+
+    Returns:
+        A dense model with ``(max_cars + 1)²`` states and ``2 * max_move + 1`` actions.
+
+    Example:
+        >>> car_rental()
+        DenseMDP(states=441, actions=11, discount=0.9, float64)
     """
     check_sizes(0, max_cars=max_cars, max_move=max_move)
     if np.shape(requests) != (2,) or np.shape(returns) != (2,):

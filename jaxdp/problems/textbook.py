@@ -11,6 +11,17 @@ def corridor(length: int = 3, *, discount: Parameter = 1.0) -> DenseMDP:
     """Cells 1 to `length`, with the terminal state 0 at the left end and a wall at the right.
 
     The actions are left and right, and each step costs 1.
+
+    Args:
+        length: the number of cells beside the terminal one.
+        discount: ``[...]``, from 0 to 1.
+
+    Returns:
+        A dense model with ``length + 1`` states and 2 actions.
+
+    Example:
+        >>> jaxdp.solve(corridor(3)).values.round(6)
+        array([ 0., -1., -2., -3.])
     """
     check_sizes(1, length=length)
     cells = np.arange(length + 1)
@@ -20,12 +31,34 @@ def corridor(length: int = 3, *, discount: Parameter = 1.0) -> DenseMDP:
 
 
 def small_grid(*, discount: Parameter = 1.0) -> DenseMDP:
-    """The 4×4 `grid_world` with two terminal corners (Sutton and Barto, example 4.1)."""
+    """The 4×4 `grid_world` with two terminal corners (Sutton and Barto, example 4.1).
+
+    Args:
+        discount: ``[...]``, from 0 to 1.
+
+    Returns:
+        A dense model with 16 states and 4 actions, in which each step costs 1.
+
+    Example:
+        >>> jaxdp.solve(small_grid()).values[:4].round(6)
+        array([ 0., -1., -2., -3.])
+    """
     return _costly_steps(["G...", "....", "....", "...G"], discount)
 
 
 def shortest_path_grid(*, discount: Parameter = 1.0) -> DenseMDP:
-    """The 4×4 `grid_world` in which each step costs 1 until the top left corner."""
+    """The 4×4 `grid_world` in which each step costs 1 until the top left corner.
+
+    Args:
+        discount: ``[...]``, from 0 to 1.
+
+    Returns:
+        A dense model with 16 states and 4 actions.
+
+    Example:
+        >>> print(jaxdp.solve(shortest_path_grid()).values[-1].round(6))
+        -6.0
+    """
     return _costly_steps(["G...", "....", "....", "...."], discount)
 
 
@@ -40,6 +73,18 @@ def robot(
 
     States and actions are those of `grid_world`, but a reward is paid in the cell being left. The
     two exits therefore have the values +1 and −1, and the episode ends after them.
+
+    Args:
+        step_reward: ``[...]``, paid in each cell that is no exit.
+        slip: ``[...]``, the chance that a move goes to one side or the other.
+        discount: ``[...]``, from 0 to 1.
+
+    Returns:
+        A dense model with 12 states and 4 actions.
+
+    Example:
+        >>> jaxdp.solve(robot()).values[:4].round(2)
+        array([0.86, 0.9 , 0.93, 1.  ])
     """
     cells = read_map(["...G", ".#.H", "S..."])
     successors, probabilities = slippery_moves(cells == "#", slip)
@@ -70,6 +115,20 @@ def forest(
     Action 0 waits: the forest ages, or burns back to age 0 with probability `fire`. Action 1 cuts
     it back to age 0. The oldest forest pays `wait_reward` or `cut_reward`; cutting a younger one
     pays 1, except at age 0.
+
+    Args:
+        num_states: the number of ages.
+        fire: ``[...]``, the chance of a fire in one year.
+        wait_reward: ``[...]``, for leaving the oldest forest standing.
+        cut_reward: ``[...]``, for cutting the oldest forest.
+        discount: ``[...]``, from 0 to 1.
+
+    Returns:
+        A dense model with ``num_states`` states and 2 actions.
+
+    Example:
+        >>> jaxdp.solve(forest()).values.round(3)
+        array([26.244, 29.484, 33.484])
     """
     check_sizes(2, num_states=num_states)
     age = np.arange(num_states)[:, None]
@@ -96,6 +155,19 @@ def gambler(
     The state is the capital and the action is the stake, at most what is held and what is still
     needed. Reaching the goal pays 1, so a value is the chance of getting there. `min_stake=0`
     allows the bet of nothing, which ties with the best bet and never ends the game.
+
+    Args:
+        goal: the capital at which the gambler has won.
+        heads: ``[...]``, the chance of winning one bet.
+        min_stake: 0 or 1.
+        discount: ``[...]``, from 0 to 1.
+
+    Returns:
+        A sparse model with ``goal + 1`` states and ``goal // 2 + 1`` actions.
+
+    Example:
+        >>> jaxdp.solve(gambler()).values[[25, 50, 75]].round(4)
+        array([0.16, 0.4 , 0.64])
     """
     check_sizes(2, goal=goal)
     if min_stake not in (0, 1):

@@ -59,8 +59,11 @@ def sweep(
             earlier runs with this tag, whose finished members are then taken as they are.
         axes: each parameter's values: a sequence, or a dictionary from label to value.
 
+    Returns:
+        A `SweepResult`, whose arrays have one leading axis for each of the ``axes``. Each member
+        has the error bound that the solver gave it.
+
     Example:
-        >>> import jaxdp
         >>> def build(reward, discount):
         ...     return jaxdp.DenseMDP([[[1.0]]], [[reward]], discount)
         >>> result = jaxdp.sweep(build, reward=[1.0, 2.0], discount=[0.5, 0.75])
