@@ -8,7 +8,7 @@ import pytest
 from scipy.optimize import linprog
 
 import jaxdp
-from jaxdp.analysis.constrained import solve_constrained
+from jaxdp import solve_constrained
 from tests.reference import effective, policy_values, random_tables
 
 S, A, DISCOUNT = 12, 3, 0.95

@@ -6,8 +6,7 @@ import pytest
 from scipy.optimize import linprog
 
 import jaxdp
-from jaxdp import problems
-from jaxdp import robust_value_iteration as robust
+from jaxdp import problems, robust_value_iteration as robust
 from tests.reference import optimal_values, policy_values, random_tables
 
 S, A, DISCOUNT = 7, 2, 0.9
@@ -154,6 +153,11 @@ def test_float32_keeps_the_digits_of_its_limits():
     )
 
 
+def test_the_faintest_outcome_is_in_the_ball():
+    mdp = jaxdp.DenseMDP(np.float32([[[1, 1e-42]], [[0, 1]]]), np.float32([[1], [0]]), 0.999)
+    assert np.isclose(robust(mdp, l1=1.0).values[0], 1 / (1 - 0.999 / 2), 1e-4)
+
+
 def test_radii_may_be_traced():
     p, r = (x.astype(np.float32) for x in random_tables(0, (), S, A))
     mdp, radii = jaxdp.DenseMDP(p, r, DISCOUNT), np.float32([0.3, -1])
@@ -183,12 +187,14 @@ def test_intervals_without_a_distribution_are_refused_by_place():
 def test_bad_arguments_are_refused():
     mdp = problems.forest()
     p = mdp.transitions
+    with_then = jaxdp.SparseMDP([[[0]]], [[[1.0]]], [[1.0]], 0.5, then=np.eye(1))
     for model, given, message in [
         (mdp, {}, "either l1"),
         (mdp, {"l1": 0.1, "lower": p, "upper": p}, "either l1"),
         (mdp, {"l1": -0.1}, "at least 0"),
         (mdp, {"lower": p[0], "upper": p}, r"must be \[..., S, A, S\]"),
         (mdp, {"lower": p, "upper": p, "unseen": True}, "goes with l1"),
+        (with_then, {"l1": 0.1}, "then="),
         (mdp.replace(discount=1.0), {"l1": 0.1}, "below 1"),
         (mdp.replace(discount=np.full((3, 2), 0.5)), {"l1": np.ones((3, 2))}, "could be"),
     ]:

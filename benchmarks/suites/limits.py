@@ -1,9 +1,10 @@
 """Budgets and uncertain transitions
 
-HiGHS solves the full linear program over visits, and Storm the same interval model. Their times
-leave out building their input, and jaxdp's include checking its own. HiGHS gets 8 seconds, and
-its time for a frontier is an estimate: that of the middle budget, times the number of budgets. Storm
-runs value iteration, which proves no bound, to a change that keeps its error below jaxdp's 1e-6.
+HiGHS solves the full linear program over visits, and Storm the same interval model, at γ = 0.9.
+Their times leave out building their input, and jaxdp's include checking its own. HiGHS is stopped
+after 5 seconds. Its time for a frontier is an estimate: that of the middle budget, from a cold
+start, times the number of budgets. Storm runs plain value iteration, until the change is small
+enough for an error of 1e-6, which is jaxdp's tolerance.
 """
 
 import importlib.util
@@ -19,7 +20,7 @@ from benchmarks.race import Options, race_table
 from benchmarks.timing import best_time, timed
 from jaxdp import problems
 
-CAP = 8.0
+CAP = 5.0
 TOL = 1e-6
 
 

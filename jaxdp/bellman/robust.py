@@ -7,6 +7,7 @@ monotone, and moves by γc when the values move by c, so the usual bracket holds
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jaxdp.arrays import Array
 from jaxdp.axes import axes, pytree, static
 from jaxdp.models.validation import COMPLETE, classify_rows
 from jaxdp.transitions.dense import Dense
+from jaxdp.transitions.interface import Transitions
 from jaxdp.transitions.padded import Padded
 from jaxdp.transitions.process import Block, Process, TableProcess
 from jaxdp.transitions.reductions import fused_argmax, fused_sum, gather, is_positive
@@ -98,7 +100,7 @@ class RobustBlock(Block):
         return poured if self.floor is None else self.floor + poured
 
 
-def _over_outcomes(combine: jnp.ufunc, table: Array) -> Array:
+def _over_outcomes(combine: Any, table: Array) -> Array:
     few = len(table) <= _FEW_OUTCOMES
     return functools.reduce(combine, list(table)) if few else combine.reduce(table, 0)
 
@@ -141,6 +143,7 @@ class Ambiguity:
         floor, capacity, end, spare, moved, valid = limits(used, ends)
         reach = capacity if floor is None else floor + capacity
         possible, successors, paid = is_positive(reach), self.successors, self.outcome_rewards
+        storage: Transitions
         if successors is None:
             storage, successors = Dense(reach), jnp.arange(size, dtype=np.int32)[None, None]
         else:

@@ -249,7 +249,21 @@ def estimate_mdp(
     untried: Untried = "forbid",
     minimize: bool = False,
 ) -> EstimatedMDP:
-    """The model that records ``[n]`` imply: `Experience.add`, then `Experience.to_mdp`."""
+    """The maximum-likelihood model of a log, in one call.
+
+    Args:
+        states, actions, rewards, next_states, ended: The records ``[n]``, as in `Experience.add`.
+        num_states, num_actions, minimize: As in `Experience`.
+        discount, smoothing, feasible, terminal, untried: As in `Experience.to_mdp`.
+
+    Returns:
+        An `EstimatedMDP`, with P(t | s, a) = n(s, a, t) / n(s, a) and the mean rewards.
+
+    Example:
+        >>> estimate = estimate_mdp(0, 0, [1.0, 3.0], 0, num_states=1, num_actions=1, discount=0.5)
+        >>> jaxdp.solve(estimate).values.round(3)
+        array([4.])
+    """
     counts = Experience(num_states, num_actions, minimize=minimize)
     return counts.add(states, actions, rewards, next_states, ended).to_mdp(
         discount, smoothing=smoothing, feasible=feasible, terminal=terminal, untried=untried

@@ -29,8 +29,21 @@ def learn_live(
 ) -> Learned:
     """`learn`, but stepping an environment whose two spaces are ``Discrete``.
 
-    ``terminated`` counts as an ending and ``truncated`` does not. ``feasible[S, A]`` masks actions.
-    Pass logged or earlier ``experience`` to go on from it; ε decays by its records too.
+    Args:
+        env: A Gymnasium environment. ``terminated`` counts as an ending and ``truncated`` does not.
+        discount: One number.
+        steps, exploration, replan_every, planner, smoothing: As in `learn`, without batch axes.
+        feasible: A mask ``[S, A]`` of the allowed actions.
+        experience: A log to go on from; ε decays by its records too.
+        seed: One integer.
+
+    Returns:
+        A `Learned`, which also holds the final ``experience``.
+
+    Example:
+        >>> import gymnasium
+        >>> learn_live(gymnasium.make("FrozenLake-v1"), 0.9, steps=200).visits.sum().item()
+        200
     """
     steps, interval = static_count("steps", steps, 1), static_count("replan_every", replan_every, 1)
     sizes = _size("observation", env.observation_space), _size("action", env.action_space)

@@ -58,6 +58,13 @@ def learn(
         episode_steps: cut an episode off after this many steps, which the estimate does not count
             as an ending.
         seed: integers or JAX keys ``[...]``, such as ``np.arange(1000)``.
+
+    Returns:
+        A `Learned`, with the reward per step in each round and the final estimate's policy.
+
+    Example:
+        >>> learn(jaxdp.problems.forest(), start=0, steps=300, seed=[0, 1]).mean_rewards.shape
+        (2, 3)
     """
     arguments.model(mdp).require_one_discount("learn")
     steps = arguments.static_count("steps", steps, 1)

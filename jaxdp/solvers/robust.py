@@ -19,7 +19,7 @@ from jaxdp.runtime.options import Options
 from jaxdp.solution import Solution
 from jaxdp.solvers import arguments
 from jaxdp.solvers.run import run
-from jaxdp.solvers.scope import plainly_discounted
+from jaxdp.solvers.scope import describe_pair, plainly_discounted
 from jaxdp.solvers.value_iteration import ValueIteration
 from jaxdp.solvers.wrappers import Wrapped, Wrapper
 from jaxdp.transitions.dense import Dense
@@ -137,6 +137,10 @@ def _ball(mdp: DenseMDP | SparseMDP, l1: ArrayLike) -> Ambiguity:
     entries = math.prod((*storage.batch_shape, *storage.table_shape))
     check_fits("a table in which every row is as long as the longest", 3 * 8 * entries)
     successors, centre, rewards = form._outcome_tables()
+    # XLA would take a subnormal probability for 0, and so leave its outcome out of the ball.
+    centre, least = on_host(centre), 4 * np.finfo(centre.dtype).tiny
+    if isinstance(centre, np.ndarray) and (faint := (centre > 0) & (centre < least)).any():
+        centre = np.where(faint, least, centre)
     return Ambiguity(
         None if isinstance(storage, Dense) else successors,
         _paid(mdp, rewards),
@@ -167,7 +171,9 @@ def _intervals(mdp: DenseMDP | SparseMDP, lower: Any, upper: Any) -> Ambiguity:
                 np.where(listed, take_columns(x, successors), 0) for x in (lower, upper)
             )
             paid = None if paid is None else take_columns(on_host(paid), successors)
-    return Ambiguity(successors, paid, None, None, *(_parts(x, mdp.dtype) for x in (lower, upper)))
+    return Ambiguity(
+        successors, paid, lower=_parts(lower, mdp.dtype), upper=_parts(upper, mdp.dtype)
+    )
 
 
 @pytree
@@ -200,11 +206,8 @@ def _refuse_empty(mdp: MDP, sets: Ambiguity) -> None:
         cause = f"successor {reached[k]} has the limits [{lower[k]:.9g}, {upper[k]:.9g}]"
     elif k := first((upper > 0) & ((reached < 0) | ~np.isfinite(paid))):
         cause = f"upper must be 0 at outcome {k[0]}, which has no successor or no finite reward"
-    state, action = at[-2:]
-    if mdp.labels:
-        state, action = mdp.labels.states[state], mdp.labels.actions[action]
     raise ValueError(
-        f"the intervals{describe_member(at[:-2])} at state {state!r}, action {action!r} hold no "
+        f"the intervals{describe_member(at[:-2])} {describe_pair(mdp, *at[-2:])} hold no "
         f"distribution: {cause}"
     )
 
