@@ -173,3 +173,11 @@ def test_a_large_slippery_lake():
     moves = sparse.csc_array((chances.ravel(), places), shape=(3600, 3600))
     earns = linalg.spsolve(sparse.eye_array(3600, format="csc") - moves, moves @ goal)
     np.testing.assert_allclose(solution.values, earns, atol=1e-6)
+
+
+def test_goals_in_continuous_time():
+    # State 0 leaves at rate 1 for state 1 and at rate 3 for state 2, and costs 8 a unit of time.
+    rates = np.array([[[0.0, 1, 3]], [[0, 0, 0]], [[0, 0, 0]]])
+    mdp = jaxdp.from_rates(rates, [[8.0], [0], [0]], 0.5, minimize=True)
+    np.testing.assert_allclose(jaxdp.reach_probability(mdp, [0, 1, 0]).values, [0.25, 1, 0])
+    np.testing.assert_allclose(jaxdp.shortest_path(mdp, [0, 1, 1]).values, [2, 0, 0])

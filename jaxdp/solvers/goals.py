@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxdp.arrays import Array, adopt, as_array, on_host
 from jaxdp.models.base import MDP
-from jaxdp.models.function import FunctionMDP
 from jaxdp.models.labels import values_positions
 from jaxdp.models.table import TableMDP
 from jaxdp.models.validation import as_mask, batch_axes, common_batch_shape
@@ -95,9 +94,8 @@ def _mask(mdp: MDP, name: str, given: Any) -> Array:
 
 def _ending_at(mdp: MDP, masks: dict[str, Array]) -> TableMDP:
     """The undiscounted model in which the states of ``masks`` are terminal too."""
-    if mdp.transition_storage is None and not isinstance(mdp, FunctionMDP):
-        raise TypeError(f"goals need a model in discrete time, not a {type(mdp).__name__}")
-    table = (mdp if isinstance(mdp, TableMDP) else mdp.to_sparse()).with_one_discount()
+    mdp = mdp.with_one_discount()
+    table = mdp if isinstance(mdp, TableMDP) else mdp.to_sparse()
     batches = {name: mask.shape[:-1] for name, mask in masks.items()}
     shape = common_batch_shape({"the model": mdp.batch_shape, **batches})
     terminal = False if table.terminal is None else on_host(table.terminal)
