@@ -2,15 +2,14 @@
 
 import abc
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdp import stepping
 from jaxdp.arrays import Array
 from jaxdp.axes import axes, pytree
 from jaxdp.bellman.backup import policy_backup
@@ -187,12 +186,8 @@ class Run:
             iterate, np.int32(Status.RUNNING), count, infinity, zero, zero, infinity, count
         )
 
-    def advance(self, state: State, budget: Array, steps: int = 1) -> tuple[State, Array]:
-        """Step until the end, a fallback or ``budget`` backups; also returns what is left of that.
-
-        With several ``steps`` for each test of the condition, an accelerator runs on without
-        waiting for the host. Steps past the end are discarded.
-        """
+    def advance(self, state: State, budget: Array) -> tuple[State, Array]:
+        """Step until the end, a fallback or ``budget`` backups. Also returns what is left."""
 
         def unfinished(carry: tuple[State, Array]) -> Array:
             going = (carry[0].status == Status.RUNNING) & (carry[1] > 0)
@@ -204,11 +199,7 @@ class Run:
             iterate, progress = self.algorithm.step(self.context, state.iterate, state.target)
             return self._judge(state, iterate, progress), left - jnp.float32(progress.sweeps)
 
-        def step_if_unfinished(_: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
-            return jax.tree.map(functools.partial(jnp.where, unfinished(carry)), step(carry), carry)
-
-        several = functools.partial(lax.fori_loop, 0, steps, step_if_unfinished)
-        return lax.while_loop(unfinished, step if steps == 1 else several, (state, budget))
+        return stepping.while_loop(unfinished, step, (state, budget))
 
     def with_fallbacks(self, advance: Any, state: State, budget: Array) -> tuple[State, Array]:
         """``advance(state, budget)``, again after each fallback that it stops for."""

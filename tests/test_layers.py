@@ -11,6 +11,7 @@ LAYERS = [
     "axes",
     "program_cache",
     "programs",
+    "stepping",
     "transitions",
     "models",
     "solution",

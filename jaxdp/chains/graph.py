@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdp import stepping
 from jaxdp.arrays import Array
 from jaxdp.transitions.process import Block, Process
 from jaxdp.transitions.reductions import fused_max, gather
@@ -44,7 +45,7 @@ def fixed_point(function: Callable[[T], T], start: T) -> T:
         new = function(carry[0])
         return new, _any(new != carry[0])
 
-    return lax.while_loop(lambda carry: carry[1], step, (start, jnp.bool_(True)))[0]
+    return stepping.while_loop(lambda carry: carry[1], step, (start, jnp.bool_(True)))[0]
 
 
 def predecessors(process: Process, actions: Array | None, states: Array) -> Array:
@@ -115,7 +116,7 @@ def distances(
         return wider, distance + ~known, (wider != known).any()
 
     start = goals, jnp.zeros(process.num_states, np.int32), ~goals.all()
-    known, distance, _ = lax.while_loop(lambda carry: carry[2], widen, start)
+    known, distance, _ = stepping.while_loop(lambda carry: carry[2], widen, start)
     return jnp.where(known, distance, NEVER)
 
 

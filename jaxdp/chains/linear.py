@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdp import stepping
 from jaxdp.arrays import Array
 from jaxdp.bellman.bounds import unit_roundoff
 from jaxdp.transitions.interface import Operator
@@ -51,18 +52,18 @@ def run_if(condition: Array, function: Callable[[T], T], operand: T) -> T:
 
 def sweep(apply: Operator, rhs: Array, x: Array, count: Array) -> tuple[Array, Array]:
     """``count`` times x ← b + M x; returns x and the one before."""
-    return lax.fori_loop(np.int32(0), count, lambda _, c: (rhs + apply(c[0]), c[0]), (x, x))
+    return stepping.repeat(lambda carry: (rhs + apply(carry[0]), carry[0]), count, (x, x))
 
 
 def sweep_in_pairs(apply: Operator, rhs: Array, pairs: Array) -> tuple[Array, Array]:
     """`sweep` from x = b. Two buffers take turns, which saves a copy in every sweep."""
 
-    def pair(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def pair(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         # Without the barrier, XLA recomputes the first sweep for each entry of the second.
         between = lax.optimization_barrier(rhs + apply(carry[0]))
         return rhs + apply(between), between
 
-    return lax.fori_loop(np.int32(0), pairs, pair, (rhs, rhs))
+    return stepping.repeat(pair, pairs, (rhs, rhs))
 
 
 def solve_directly(matrix: Array, rhs: Array) -> Array:
@@ -104,7 +105,7 @@ def bicgstab(
 
     zero, one = jnp.zeros_like(start), jnp.ones((), start.dtype)
     carry = (zero, start, start, dot(shadow, start), zero, one, one, jnp.int32(0))
-    *_, best, _, _, taken = lax.while_loop(unfinished, step, carry)
+    *_, best, _, _, taken = stepping.while_loop(unfinished, step, carry)
     return best * size, taken
 
 
@@ -131,7 +132,7 @@ def sweep_while_quick(
         return Estimate(x, residual, estimate.products + 1), following, first
 
     huge = jnp.full((), np.finfo(rhs.dtype).max / 8, rhs.dtype)
-    return lax.while_loop(quick, step, (Estimate(x, huge, jnp.int32(0)), x, huge))[0]
+    return stepping.while_loop(quick, step, (Estimate(x, huge, jnp.int32(0)), x, huge))[0]
 
 
 def solve_iteratively(

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 
+from jaxdp import stepping
 from jaxdp.arrays import Array
 from jaxdp.chains.linear import run_if
-from jaxdp.loop import Problem, Run, State
+from jaxdp.loop import Problem, Run
 from jaxdp.models.base import MDP
 from jaxdp.runtime import tuning
 from jaxdp.runtime.kernel import as_one_kernel
@@ -65,39 +65,23 @@ class Slice:
         algorithm = problem.algorithm
         if self.stage.undiscounted:
             algorithm = algorithm.undiscounted() or algorithm
-        run = Run.of(algorithm, mdp.process(), problem.settings, dtype)
-        if saved is None:
-            state = run.start()
-        else:
-            state = jax.tree.unflatten(jax.tree.structure(jax.eval_shape(run.start)), saved)
+        with stepping.launch_bound(self.launch_bound):
+            run = Run.of(algorithm, mdp.process(), problem.settings, dtype)
+            if saved is None:
+                state = run.start()
+            else:
+                state = jax.tree.unflatten(jax.tree.structure(jax.eval_shape(run.start)), saved)
 
-        advance: Any = run.advance
-        if self.launch_bound and not _has_open_loop(run, state):
-            advance = functools.partial(advance, steps=tuning.STEPS_PER_TEST)
-        if self.fallbacks:
-            advance = as_one_kernel(advance) if self.small else advance
-            advance = functools.partial(run.with_fallbacks, advance)
-        state, left = advance(state, budget)
-        return (
-            jax.tree.leaves(state) if self.keeps_state else None,
-            run.finish(state),
-            budget - left,
-        )
-
-
-def _has_open_loop(run: Run, state: State) -> bool:
-    """Whether a step tests conditions anyway, which makes a wasted one cost more than a test."""
-
-    def tests(program: Any) -> bool:
-        return any(
-            equation.primitive.name == "while"
-            or (equation.primitive.name == "cond" and not equation.params.get("branches_platforms"))
-            or any(map(tests, jaxprs_in_params(equation.params)))
-            for equation in program.eqns
-        )
-
-    step = functools.partial(run.algorithm.step, run.context)
-    return tests(jax.make_jaxpr(step)(state.iterate, state.target).jaxpr)
+            advance: Any = run.advance
+            if self.fallbacks:
+                advance = as_one_kernel(advance) if self.small else advance
+                advance = functools.partial(run.with_fallbacks, advance)
+            state, left = advance(state, budget)
+            return (
+                jax.tree.leaves(state) if self.keeps_state else None,
+                run.finish(state),
+                budget - left,
+            )
 
 
 @dataclasses.dataclass(frozen=True)

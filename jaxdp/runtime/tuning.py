@@ -25,8 +25,6 @@ MOST_SWEEPS = 2.0**20
 
 # Below this many entries a sweep, an accelerator spends its time launching kernels.
 LAUNCH_ENTRIES = 1 << 24
-# It then takes this many steps before the host tests the loop's condition.
-STEPS_PER_TEST = 8
 # Each narrower `vmap` is compiled anew, so few widths are used.
 NARROWING = 8
 

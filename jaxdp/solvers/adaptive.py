@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdp import stepping
 from jaxdp.arrays import Array
 from jaxdp.axes import pytree
 from jaxdp.bellman.bounds import ranges
@@ -155,7 +156,7 @@ def _evaluate(context: Context, iterate: Course, enough: Array) -> Evaluation:
     depth = jnp.where(iterate.settled, _DEEP, _SHALLOW)
     depth = jnp.where(enough / before > depth / 30, enough / before, depth)  # within reach
     wanted = jnp.where(iterate.solved, 1, _sweeps_to_shrink(depth, iterate.rate))
-    pairs = jnp.ceil(wanted.clip(1, iterate.run) / 2).astype(np.int32)
+    pairs = stepping.whole_rounds(jnp.ceil(wanted.clip(1, iterate.run) / 2).astype(np.int32))
 
     equation = current.equation(context)
     rhs = (equation.rhs / before).astype(np.float32)  # near 1, whatever the values' scale

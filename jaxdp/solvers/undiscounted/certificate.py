@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdp import stepping
 from jaxdp.arrays import Array
 from jaxdp.bellman.bounds import backup_rounding
 from jaxdp.chains.linear import run_if
@@ -144,4 +145,4 @@ def _capped_sweeps(
     upper = jnp.where(structure.stops, jnp.maximum(values, 0), values)
     unknown = jnp.full_like(bonus, jnp.inf)
     start = Search(upper, unknown, unknown, wanted, jnp.int32(0))
-    return lax.while_loop(lambda search: search.going, sweep, start).above
+    return stepping.while_loop(lambda search: search.going, sweep, start).above
