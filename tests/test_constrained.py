@@ -131,6 +131,7 @@ def test_failure_and_bad_input_are_loud():
         ((mdp, costs, [1.0]), r"must be \[..., C\]"),
         ((mdp, costs, [1.0, np.nan]), "holds nan"),
         ((mdp, costs + np.inf, [1.0, 1.0]), "cost 0 at state 0, action 1 is inf"),
+        ((mdp.replace(discount=START, discount_per="state"), costs, [1.0, 1.0]), "discount"),
         ((mdp.replace(discount=1.0), costs, [1.0, 1.0]), "below 1"),
     ]:
         with pytest.raises(ValueError, match=message):

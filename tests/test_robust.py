@@ -194,6 +194,7 @@ def test_bad_arguments_are_refused():
         (mdp, {"l1": -0.1}, "at least 0"),
         (mdp, {"lower": p[0], "upper": p}, r"must be \[..., S, A, S\]"),
         (mdp, {"lower": p, "upper": p, "unseen": True}, "goes with l1"),
+        (mdp.replace(discount=[0.5, 0.6, 0.7], discount_per="state"), {"l1": 0.1}, "discount"),
         (with_then, {"l1": 0.1}, "then="),
         (mdp.replace(discount=1.0), {"l1": 0.1}, "below 1"),
         (mdp.replace(discount=np.full((3, 2), 0.5)), {"l1": np.ones((3, 2))}, "could be"),
