@@ -128,3 +128,11 @@ def test_action_values_are_within_the_bound(dtype, given):
 def test_bad_input_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         jaxdp.async_value_iteration(problems.forest(), **options)
+
+
+def test_a_constant_error_does_not_have_to_fade_sweep_by_sweep():
+    p, r = reference.random_tables(0, (), 40, 3)
+    solution = jaxdp.async_value_iteration(jaxdp.DenseMDP(p, r, 0.999))
+    error = abs(solution.values - reference.optimal_values(p, r, 0.999)).max()
+    assert error <= solution.error_bound <= 1e-6
+    assert solution.iterations < 100  # plain sweeps need about 10,000

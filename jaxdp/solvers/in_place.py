@@ -20,6 +20,8 @@ from jaxdp.solvers.undiscounted import Measured, Sweeping
 from jaxdp.transitions.process import Process
 from jaxdp.transitions.reductions import norm
 
+_GAIN = 0.8  # a shift has paid if it and a sweep shrink the residual to this share
+
 
 def random_key(seed: Array | None, count: Array) -> Array:
     return jax.random.fold_in(jax.random.key(0 if seed is None else seed), count)
@@ -70,11 +72,17 @@ class InPlace(NamedTuple):
     resume: Array  # where the next sweep starts
     shift: Array
     number: Array  # of steps so far
+    to_beat: Array  # the residual before ``resume`` was shifted; inf if it was not
+    shifts_from: Array  # the step from which that may be tried again
 
 
 @pytree
 class InPlaceIteration(Algorithm):
     """A synchronous backup after each sweep proves the bound.
+
+    Where no episode ends, a constant error is the slowest to fade, so the values are shifted by
+    what their mean residual shows of it. A shift that did not pay is taken back, and the next one
+    waits longer.
 
     Given ``theta``, it stops when a sweep changes no value by that much, with the plain iterate.
     """
@@ -94,7 +102,8 @@ class InPlaceIteration(Algorithm):
 
     def init(self, context: Context) -> InPlace:
         process, values = context.process, context.start(centre=False)
-        return InPlace(values, values, jnp.zeros((), process.dtype), jnp.int32(0))
+        shift, unbeaten = (np.array(x, process.dtype) for x in (0, np.inf))
+        return InPlace(values, values, shift, np.int32(0), unbeaten, np.int32(1))
 
     def step(self, context: Context, iterate: InPlace, target: Array) -> tuple[InPlace, Progress]:
         process = context.process
@@ -114,7 +123,16 @@ class InPlaceIteration(Algorithm):
         # Half a backup damps the oscillation that rounding sustains on a periodic chain.
         noisy = (proof.change.magnitude <= proof.rounding) & (self.theta is None)
         resume = jnp.where(noisy, values + (backed_up - values) / 2, values)
-        return InPlace(values, resume, proof.shift, iterate.number + 1), progress
+        number, shifts_from, to_beat = iterate.number + 1, iterate.shifts_from, iterate.to_beat
+        if self.theta is None:
+            failed = proof.change.magnitude > _GAIN * to_beat
+            shifts_from = jnp.where(failed, 2 * number, shifts_from)
+            shifts = context.summary.closed & (number >= shifts_from) & ~noisy
+            mean = (backed_up - values).mean() / process.constants.complement
+            resume = jnp.where(shifts, process.zero_terminal(values + mean), resume)
+            resume = jnp.where(failed, iterate.values, resume)
+            to_beat = jnp.where(shifts, proof.change.magnitude, np.inf)
+        return InPlace(values, resume, proof.shift, number, to_beat, shifts_from), progress
 
     def answer(self, context: Context, iterate: InPlace) -> dict[str, Array]:
         backed_up, policy = greedy(context.process, iterate.values)
