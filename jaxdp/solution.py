@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -22,8 +23,9 @@ class Status(enum.IntEnum):
         STALLED: Rounding error exceeds the tolerance, so more iterations would not help.
         INVALID: The solve met NaN or overflow. A faulty model that was built under ``jit`` ends
             this way, because it could not be refused.
-        UNBOUNDED: Without discounting, some value is infinite.
-        MULTICHAIN: The long-run average reward differs between states.
+        UNBOUNDED: Without discounting, some loop gains reward for ever.
+        MULTICHAIN: Found only in results that an earlier version saved. The long-run average reward
+            differed between states, which ``gains`` now shows.
         TIME_LIMIT: ``time_limit`` was reached first.
         RUNNING: The solve is still under way. A solver never returns this.
     """
@@ -105,6 +107,12 @@ class Solution:
             raise IndexError("this solution has no batch axes")
         members = np.unravel_index(np.arange(math.prod(shape)).reshape(shape)[index], shape)
         return jax.tree.map(lambda field: field[members], self)
+
+    def __iter__(self) -> Iterator["Solution"]:
+        """Over the first batch axis. Python's own rule would find a single solution empty."""
+        if not (shape := np.shape(self.status)):
+            raise TypeError("this solution has no batch axes to iterate over; use .values, .policy")
+        return map(self.__getitem__, range(shape[0]))
 
     def to_pandas(self) -> Any:
         """A table of each state's ``value`` and ``action``, indexed by member and by state.

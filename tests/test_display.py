@@ -59,3 +59,11 @@ def test_traced_objects_are_left_to_their_repr():
         lambda *xs: pages.extend(x._repr_html_() for x in xs), FOREST, jaxdp.solve(FOREST)
     )
     assert pages == [None, None]
+
+
+def test_only_a_batch_of_solutions_can_be_iterated_over():
+    single = jaxdp.solve(FOREST)
+    batch = jax.tree.map(lambda field: np.stack([field, field]), single)
+    assert [member.values[0] for member in batch] == [single.values[0]] * 2
+    with pytest.raises(TypeError, match="no batch axes"):
+        list(single)
