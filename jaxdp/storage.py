@@ -1,6 +1,7 @@
 """Models, experience and results as ``.npz`` files. docs/files.md describes the format."""
 
 import dataclasses
+import functools
 import importlib
 import json
 from collections.abc import Callable, Hashable, Iterable
@@ -9,20 +10,27 @@ from typing import Any
 import numpy as np
 
 from jaxdp import archive
+from jaxdp.analysis.constrained import ConstrainedSolution
 from jaxdp.arrays import is_traced
 from jaxdp.learning import Experience
 from jaxdp.models import MDP, DenseMDP, SparseMDP, TableMDP
 from jaxdp.models.labels import Labels
+from jaxdp.models.rates import RateMDP
 from jaxdp.solution import Solution
+from jaxdp.solvers.robust import RobustSolution
 from jaxdp.sweeps import CHECKPOINT_KINDS, SweepResult, results_so_far
 
 Entries = dict[str, Any]
 
+_OPTIONS = "episodic", "reward_per", "minimize"
+_WORST = "worst_case_"
+
 
 def save(path: archive.PathLike, item: Any) -> None:
-    """Write a table model, `Experience`, `Solution` or `SweepResult`, with dtypes and labels.
+    """Write a model of tables or rates, a solution, an `Experience` or a `SweepResult`.
 
-    The path is used as given, with no suffix added. A failed write leaves the old file whole.
+    Dtypes and labels are kept. The path is used as given, with no suffix added. A failed write
+    leaves the old file whole.
 
     Args:
         path: the file.
@@ -37,9 +45,13 @@ def save(path: archive.PathLike, item: Any) -> None:
         raise TypeError("the path comes first: save(path, item)")
     if is_traced(item):
         raise ValueError("traced values cannot be saved; call save outside jit, vmap and grad")
+    archive.write(path, *_pack(item))
+
+
+def _pack(item: Any) -> tuple[str, Entries]:
     for kind, (cls, pack, _) in _KINDS.items():
         if isinstance(item, cls):
-            return archive.write(path, kind, pack(item))
+            return kind, pack(item)
     hint = "; store this model's tables with .to_sparse()" if hasattr(item, "to_sparse") else ""
     raise TypeError(f"save takes one of {', '.join(_KINDS)}, not {type(item).__name__}{hint}")
 
@@ -70,30 +82,42 @@ def load(path: archive.PathLike) -> Any:
         raise ValueError(f"{path} does not hold a valid {kind}: {cause}") from None
 
 
-def _pack_model(model: TableMDP) -> Entries:
+def _pack_model(model: TableMDP | RateMDP) -> Entries:
     return _present(model.contents()) | _pack_labels(model.labels)
 
 
 def _model_unpacker(build: Callable[[Entries], MDP]) -> Callable[[Entries], MDP]:
     def unpack(entries: Entries) -> MDP:
         labels = _pop_labels(entries)
-        options = {name: entries[name].item() for name in ("episodic", "reward_per")}
-        if "minimize" in entries:
-            options["minimize"] = entries["minimize"].item()
+        options = {name: entries[name].item() for name in _OPTIONS if name in entries}
         return build(entries | options).with_labels(labels)
 
     return unpack
 
 
-def _pack_solution(solution: Solution) -> Entries:
+def _pack_solution(solution: Solution | ConstrainedSolution) -> Entries:
     fields = {field.name: getattr(solution, field.name) for field in dataclasses.fields(solution)}
     labels = fields.pop("labels")
     return _present(fields) | _pack_labels(labels)
 
 
-def _unpack_solution(entries: Entries) -> Solution:
+def _unpack_solution(entries: Entries, cls: Callable[..., Any] = Solution) -> Any:
     labels = _pop_labels(entries)
-    return Solution(**entries, labels=labels)
+    return cls(**entries, labels=labels)
+
+
+def _pack_robust(solution: RobustSolution) -> Entries:
+    entries = _pack_solution(solution.replace(worst_case=None))
+    if solution.worst_case is None:
+        return entries
+    kind, model = _pack(solution.worst_case)
+    return entries | {_WORST + name: x for name, x in (model | {"kind": kind}).items()}
+
+
+def _unpack_robust(entries: Entries) -> RobustSolution:
+    model = {x.removeprefix(_WORST): entries.pop(x) for x in [*entries] if x.startswith(_WORST)}
+    worst_case = _KINDS[str(model.pop("kind"))][2](model) if model else None
+    return _unpack_solution(entries | {"worst_case": worst_case}, RobustSolution)
 
 
 def _pack_experience(experience: Experience) -> Entries:
@@ -130,7 +154,14 @@ def _pop_labels(entries: Entries) -> Labels | None:
 _KINDS: dict[str, tuple[type, Callable[[Any], Entries], Callable[[Entries], Any]]] = {
     "DenseMDP": (DenseMDP, _pack_model, _model_unpacker(lambda given: DenseMDP(**given))),
     "SparseMDP": (TableMDP, _pack_model, _model_unpacker(SparseMDP.from_contents)),
+    "RateMDP": (RateMDP, _pack_model, _model_unpacker(RateMDP.from_contents)),
     "Experience": (Experience, _pack_experience, _unpack_experience),
+    "ConstrainedSolution": (
+        ConstrainedSolution,
+        _pack_solution,
+        functools.partial(_unpack_solution, cls=ConstrainedSolution),
+    ),
+    "RobustSolution": (RobustSolution, _pack_robust, _unpack_robust),
     "Solution": (Solution, _pack_solution, _unpack_solution),
     "SweepResult": (SweepResult, SweepResult.to_arrays, SweepResult.from_arrays),
 }

@@ -228,3 +228,32 @@ def test_a_model_of_costs_comes_back(path):
 def test_a_sweep_checkpoint_opens_as_the_results_so_far():
     result = jaxdp.load(FIXTURES / "sweep_checkpoint_dense_v1.npz")
     np.testing.assert_allclose(result.sel(member=1)["values"], [26.244, 29.484, 33.484], atol=1e-3)
+
+
+def reloaded(tmp_path, item):
+    jaxdp.save(tmp_path / "item.npz", item)
+    back = jaxdp.load(tmp_path / "item.npz")
+    assert type(back) is type(item)
+    return back
+
+
+def test_a_robust_solution_keeps_its_worst_case(tmp_path):
+    solution = jaxdp.robust_value_iteration(jaxdp.problems.forest(), l1=0.1)
+    back = reloaded(tmp_path, solution)
+    np.testing.assert_array_equal(back.values, solution.values)
+    np.testing.assert_allclose(jaxdp.solve(back.worst_case).values, solution.values, atol=1e-5)
+    assert reloaded(tmp_path, solution.replace(worst_case=None)).worst_case is None
+
+
+def test_a_constrained_solution_is_saved_whole(tmp_path):
+    solution = jaxdp.solve_constrained(
+        jaxdp.problems.forest(), np.eye(2)[[0, 0, 0]][None], [5.0], 0
+    )
+    np.testing.assert_equal(vars(reloaded(tmp_path, solution)), vars(solution))
+
+
+def test_a_model_of_rates_is_saved_whole(tmp_path):
+    rates = np.array([[[0.0, 2.0]], [[3.0, 0.0]]])
+    back = reloaded(tmp_path, jaxdp.from_rates(rates, [[1.0], [0.0]], discount_rate=1.0))
+    # 3 v₀ = 1 + 2 v₁, and 4 v₁ = 3 v₀.
+    np.testing.assert_allclose(jaxdp.solve(back).values, [2 / 3, 1 / 2], atol=1e-6)

@@ -41,6 +41,7 @@ class Group:
     stage: Stage
     state: Any = None
     spent: float = 0.0  # sweeps
+    fallbacks: bool = False  # whether one of them may be waiting for a fallback
 
 
 class Driver:
@@ -128,8 +129,10 @@ class Driver:
             )
             status = np.asarray(solution.status).reshape(-1)[:count]
             running = np.flatnonzero(status == _RUNNING)
+            fallbacks = group.fallbacks
             if len(running):
                 done = np.asarray(done).reshape(-1)[:count]
+                fallbacks |= bool((done[running] < np.float32(sweeps)).any())
                 work = (
                     done.max() * schedule.cost(count)
                     if isinstance(schedule, Together)
@@ -139,7 +142,9 @@ class Driver:
                 pace.observe(float(work), schedule.cost(count) * sweeps, seconds)
             with self._lock:
                 self._unrecorded.pop(group, None)
-                later = dataclasses.replace(group, state=state, spent=group.spent + sweeps)
+                later = Group(
+                    schedule, group.members, group.stage, state, group.spent + sweeps, fallbacks
+                )
                 # Under a time limit, all groups get their turn.
                 if schedule.regroups(count, len(running)):
                     self._record(group, solution, status)
@@ -157,7 +162,7 @@ class Driver:
         load = schedule.cost(len(group.members)) * schedule.entries
         return Slice(
             group.stage,
-            fallbacks=not first or group.stage != Stage(),
+            fallbacks=group.fallbacks or group.stage != Stage() or (small and not first),
             keeps_state=self._resumable or not (first and small),
             small=small,
             launch_bound=schedule.accelerated and load <= tuning.LAUNCH_ENTRIES,
@@ -278,7 +283,7 @@ class Driver:
             leaves = [saved[each] for each in itertools.takewhile(saved.__contains__, names)]
             for chunk, at in zip(schedule.chunks(members), schedule.chunks(rows), strict=True):
                 state = schedule.padded([leaf[at] for leaf in leaves], len(chunk))
-                self._add(Group(schedule, chunk, stage, state if started else None))
+                self._add(Group(schedule, chunk, stage, state if started else None, 0.0, started))
 
 
 def _as_batch(shape: tuple[int, ...], rows: Solution) -> Solution:
