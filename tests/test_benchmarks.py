@@ -11,8 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from benchmarks import __main__ as command
-from benchmarks import gpu, report
+from benchmarks import __main__ as command, gpu, report
 from benchmarks.cases import Case, garnet
 from benchmarks.gpu.__main__ import run_lane
 from benchmarks.gpu.jobs import Job

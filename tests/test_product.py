@@ -1,6 +1,7 @@
 """Models with ``then``, against the same models multiplied out by NumPy."""
 
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdp
+from benchmarks import structured
 from jaxdp import FunctionMDP, Kronecker, SparseMDP, problems
 from jaxdp.transitions import generated
 
@@ -281,6 +283,67 @@ def test_many_actions_in_no_order(minimize):
     for _ in range(150):
         values = (rewards + 0.8 * values[successors]).max(1)
     assert_proved(jaxdp.solve(mdp), sign * values)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_a_policy_that_reaches_few_of_the_post_decision_states(form):
+    rng = np.random.default_rng(0)
+    tall, chain = stochastic(rng, 200, 4), stochastic(rng, 3, 3)
+    successors, x = rng.integers(600, size=(S, 1, 1)), rng.normal(size=S)
+    mdp = SparseMDP(
+        successors, np.ones((S, 1, 1)), x[:, None], 0.5, then=Kronecker(form(tall), chain)
+    )
+    assert mdp.shocks.followed(S) > 0
+    with jax.enable_x64(True):
+        found = jax.jit(lambda m: m.process().propagator(np.float64)(x))(mdp)
+    assert_allclose(found, 0.5 * np.kron(tall, chain)[successors.ravel()] @ x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("means", "most", "gain"), [((5, 5), (10, 10), 4.503), ((7, 3), (14, 6), 4.523)]
+)
+def test_hendrixs_two_products(means, most, gain):
+    build, _ = structured.two_products(means, most)
+    assert_allclose(jaxdp.relative_value_iteration(build()).gain, gain, atol=5e-4)
+
+
+@pytest.mark.slow
+def test_inventory_with_a_markov_discount():
+    build, by_hand = structured.inventory(12, 5)
+    assert build().discount.max() > 1
+    with jax.enable_x64(True):
+        assert_allclose(jaxdp.solve(build()).values, by_hand(), atol=2e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory in Linux's unit")
+def test_ten_million_states_take_under_four_gigabytes(python):
+    script = (
+        "import resource, jaxdp; from benchmarks.structured import three_chains;"
+        "print(jaxdp.solve(three_chains(80, 50), tol=1e-2).converged,"
+        "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 < 4e9)"
+    )
+    with python("-c", script, JAX_DISABLE_MOST_OPTIMIZATIONS="0") as process:
+        assert process.communicate()[0].split()[-2:] == ["True", "True"]
+
+
+@pytest.mark.slow
+def test_states_divided_among_devices(python):
+    script = """
+import jax, jaxdp, numpy as np
+from tests.test_discounts import drawn
+from tests.test_product import assert_proved, optimum
+jax.config.update("jax_num_cpu_devices", 5)
+case, discounts, rows = drawn(0, "action")
+for mdp in case.table(), case.function():
+    assert_proved(jaxdp.solve(mdp, devices=jax.devices()), optimum(case.rows(), case.rewards))
+    mdp = mdp.replace(discount=discounts, discount_per="action")
+    assert_proved(jaxdp.solve(mdp, devices=jax.devices()), optimum(rows, case.rewards, 1))
+"""
+    with python("-c", script) as process:
+        output = process.communicate()[0]
+    assert process.returncode == 0, output
 
 
 def test_bus_engine():

@@ -13,8 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks import gpu as page
-from benchmarks import report
+from benchmarks import gpu as page, report
 from benchmarks.gpu.jobs import Job, plan
 from benchmarks.peers import PeerError, Process
 

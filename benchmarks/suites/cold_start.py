@@ -22,7 +22,11 @@ PI, MPI = Setting("QuantEcon dense", "pi"), Setting("QuantEcon dense", "mpi", k=
 
 def importing() -> dict:
     times = [seconds for seconds, _ in in_new_processes(import_time, runs=2)]
-    return {"label": "importing the models and `solve`, after `import jax`", "empty": times[0], "filled": times[1]}
+    return {
+        "label": "importing the models and `solve`, after `import jax`",
+        "empty": times[0],
+        "filled": times[1],
+    }
 
 
 def calls(label: str, make: Callable, options: Options, skip: int = 0, peer: bool = False) -> dict:

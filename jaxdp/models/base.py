@@ -396,7 +396,7 @@ class MDP(abc.ABC):
 
 def _weigh_members(wide: bool, mdp: MDP) -> Weighing:
     def member(mdp: MDP) -> Weighing:
-        return weigh((mdp.widened() if wide else mdp).process(), mdp.sweep_entries)
+        return weigh((mdp.widened() if wide else mdp).process())
 
     return each_member(member, mdp, tuple(map(len, mdp.member_axes())))
 

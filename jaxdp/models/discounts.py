@@ -16,11 +16,13 @@ from jaxdp.arrays import Array, as_array, is_traced, private_copy
 from jaxdp.models.validation import batch_axes, describe_member, first
 from jaxdp.transitions.pairs import Pairs
 from jaxdp.transitions.process import Block, Process
+from jaxdp.transitions.reductions import fused_argmax
 
 DiscountPer = Literal["state", "action"]
 
-# The search gives up when it has read this many entries, within these numbers of backups.
-_MOST_ENTRIES, _BACKUPS = 2e9, (500, 100_000)
+# The search gives up when it has read this many entries, within these numbers of steps.
+_MOST_ENTRIES, _STEPS = 2e9, (500, 100_000)
+_LEAST_RUN = 16  # steps between two backups
 _HUGE = 1e12
 
 
@@ -56,60 +58,68 @@ class Weighing(NamedTuple):
     complement: Array  # 1 - β, or NaN if no weights were found
     amplification: Array  # max W / min W
     heaviest: Array  # the state with the largest weight
-    backups: Array
+    steps: Array
     diverges: Array  # some policy's discounts are known to add up without limit
 
 
 class _Search(NamedTuple):
-    weights: Array  # 1 + M 1 + ... + Mⁿ⁻¹ 1
-    term: Array  # Mⁿ 1
-    count: Array  # n
-    enough: Array
-    diverges: Array
+    weights: Array
+    grown: Array  # M W
+    policy: Array  # which attains that
+    complement: Array  # what these weights prove, if it is positive
+    steps: Array
+    rounds: Array
+    enough: Array = np.False_
+    diverges: Array = np.False_
 
 
-def weigh(process: Process, entries: int) -> Weighing:
-    """For a process whose rows hold the discounts, and whose backup reads so many entries."""
+def weigh(process: Process) -> Weighing:
+    """For a process whose rows hold the discounts, by modified policy iteration on W = 1 + M W."""
     slack = float(np.finfo(process.dtype).eps) * (process.constants.terms + 4).astype(process.dtype)
-    limit = int(np.clip(_MOST_ENTRIES // entries, *_BACKUPS))
+    costs, ones = process.costs, process.zero_terminal(jnp.ones(process.num_states, process.dtype))
+    limit = int(np.clip(_MOST_ENTRIES // costs.propagation, *_STEPS))
+    longest = max(_LEAST_RUN, int(4 * costs.backup // costs.propagation))
 
-    def grow(values: Array) -> Array:
-        def most(block: Block) -> Array:
-            return block.pairs.max(jnp.where(block.rewards == -np.inf, 0, block.expect(values)))
+    def grow(values: Array) -> tuple[Array, Array]:
+        def most(block: Block) -> tuple[Array, Array]:
+            allowed = block.rewards != -np.inf
+            return block.pairs.argmax(jnp.where(allowed, block.expect(values), -np.inf))
 
-        return lax.optimization_barrier(process.map_blocks(most))
+        return process.map_blocks(most)
 
-    def is_sustained(before: Array, after: Array) -> Array:
-        """Whether the states that did not shrink keep that up among themselves."""
-        own = jnp.where(after >= before * (1 - slack), before, 0)
-        return (own.max() > 0) & (grow(own) >= own * (1 - slack)).all()
+    def proof(weights: Array, steps: Array, rounds: Array) -> _Search:
+        grown, policy = grow(weights)
+        gap = jnp.min(weights - grown * (1 + slack), where=ones > 0, initial=1)
+        return _Search(weights, grown, policy, gap / jnp.maximum(weights.max(), 1), steps, rounds)
+
+    def is_sustained(now: _Search) -> Array:
+        """Whether the states whose next term is no smaller keep that up among themselves."""
+        term, keep = ones + now.grown - now.weights, 1 - slack * now.weights.max()
+        own = jnp.where(grow(term)[0] >= term * keep, term, 0)
+        return (own.max() > 0.5) & (grow(own)[0] >= own * keep).all()
 
     def advance(now: _Search) -> _Search:
-        term, count = grow(now.term), now.count + 1
-        gap = 1 - term.max()
-        # 1 - β is about gap / n, so go on while that still rises quickly.
-        rising = (now.term.max() - term.max()) * count > 1.5 * gap
-        enough = (gap > 2 * slack * count) & ~rising
-        due = (count & (count - 1) == 0) & (gap <= 2 * slack * count)
-        diverges = lax.cond(due, is_sustained, lambda *_: np.False_, now.term, term)
-        return _Search(now.weights + now.term, term, count, enough, diverges)
+        propagate = process.under(now.policy).propagator(process.dtype)
+        count = now.steps.clip(_LEAST_RUN, longest)
+        weights = lax.fori_loop(np.int32(0), count, lambda _, x: ones + propagate(x), now.weights)
+        new = proof(weights, now.steps + count, now.rounds + 1)
+        # Go on while each step still tightens the bound much.
+        gain = (new.complement / now.complement - 1) * now.steps / count
+        enough = (new.complement > 0) & (now.complement > 0) & (abs(gain) < 0.3)
+        due = (new.rounds & (new.rounds - 1) == 0) & (new.rounds > 2) & (new.complement <= 0)
+        diverges = lax.cond(due, is_sustained, lambda _: np.False_, new)
+        return new._replace(enough=enough, diverges=diverges)
 
     def unfinished(now: _Search) -> Array:
-        return ~now.enough & ~now.diverges & (now.count < limit) & (now.term.max() < _HUGE)
+        return ~now.enough & ~now.diverges & (now.steps < limit) & (now.weights.max() < _HUGE)
 
-    ones = process.zero_terminal(jnp.ones(process.num_states, process.dtype))
-    found = lax.while_loop(
-        unfinished, advance, _Search(0 * ones, ones, np.int32(0), np.False_, np.False_)
-    )
-    # Only this last backup proves anything.
-    weights, live = found.weights, ones > 0
-    gap = jnp.min(weights - grow(weights) * (1 + slack), where=live, initial=1)
-    largest = jnp.maximum(weights.max(), 1)
+    found = lax.while_loop(unfinished, advance, proof(ones, np.int32(1), np.int32(0)))
+    largest = jnp.maximum(found.weights.max(), 1)
     return Weighing(
-        jnp.where(gap > 0, jnp.minimum(0.999 * gap / largest, 0.5), np.nan),
-        largest / jnp.min(weights, where=live, initial=largest),
-        lax.argmax(weights.astype(np.float32), 0, np.int32),
-        found.count,
+        jnp.where(found.complement > 0, jnp.minimum(0.999 * found.complement, 0.5), np.nan),
+        largest / jnp.min(found.weights, where=ones > 0, initial=largest),
+        fused_argmax(found.weights)[1],
+        found.steps,
         found.diverges,
     )
 
@@ -117,8 +127,8 @@ def weigh(process: Process, entries: int) -> Weighing:
 def refuse_unweighted(weighing: Weighing) -> None:
     if (at := first(np.isnan(np.asarray(weighing.complement)))) is None:
         return
-    _, _, state, backups, diverges = (np.asarray(field)[at] for field in weighing)
-    cause = "never shrinks" if diverges else f"had not shrunk below 1 after {backups:,} steps"
+    _, _, state, steps, diverges = (np.asarray(field)[at] for field in weighing)
+    cause = "never shrinks" if diverges else f"had not shrunk below 1 after {steps:,} steps"
     raise ValueError(
         f"no weights were found that make the discounts{describe_member(at)} a contraction, so the "
         f"values may be infinite: under some policy, the expected product of the discounts from "

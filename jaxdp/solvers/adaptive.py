@@ -23,6 +23,7 @@ from jax import lax
 from jaxdp import stepping
 from jaxdp.arrays import Array
 from jaxdp.axes import pytree
+from jaxdp.bellman.backup import greedy
 from jaxdp.bellman.bounds import ranges
 from jaxdp.chains.linear import SMALL_STATES, bicgstab, run_if, solve_directly, sweep_in_pairs
 from jaxdp.loop import Algorithm, Context, Progress, Settings
@@ -37,7 +38,7 @@ from jaxdp.transitions.process import Process
 from jaxdp.transitions.reductions import norm
 
 _QUICK, _SLOW = 0.1, 0.9  # rates
-_SHALLOW, _DEEP = 1 / 20, 1e-4  # by how much one evaluation shrinks the residual
+_GLANCE, _SHALLOW, _DEEP = 1 / 4, 1 / 20, 1e-4  # by how much one evaluation shrinks the residual
 _SHORT_RUN, _LONG_RUN = 32, 512  # sweeps between two improvements
 _KRYLOV_STEPS = 32
 _SEARCH_COST = 16  # the most that goes between two full backups, in backups
@@ -75,6 +76,7 @@ class Course(NamedTuple):
     wants_lu: Array = np.False_
     solved: Array = np.False_  # one of the two has just evaluated the policy
     searches: Array = np.True_
+    krylov_rate: Array = np.float32(1)  # of its last try, for the cost of one sweep
 
 
 @pytree
@@ -94,7 +96,9 @@ class Adaptive(Algorithm):
         process, zero = context.process, np.int32(0)
         # The rate of a random chain with rows this long.
         rate = (1.1 / jnp.sqrt(jnp.float32(process.constants.terms))).clip(0.01, 0.7)
-        return Course(Improvement.first(context), rate, _short_run(process), np.False_, zero, zero)
+        guessed = search.may_pay(process) and context.settings.start is None
+        first = _guess(context) if guessed else Improvement.first(context)
+        return Course(first, rate, _short_run(process), np.False_, zero, zero)
 
     def needs_fallback(self, iterate: Course) -> Array:
         return iterate.wants_krylov | iterate.wants_lu
@@ -114,9 +118,11 @@ class Adaptive(Algorithm):
         enough = _enough(context, target)
 
         def evaluate_and_improve() -> tuple[Course, Array]:
-            searches = search.may_pay(context.process)
-            steered, spent = _search(context, iterate) if searches else (iterate, 0)
-            improved, sweeps = _sweep_and_improve(context, steered, enough)
+            steered, spent, aim = iterate, np.int32(0), enough
+            if search.may_pay(context.process):
+                steered, spent = _search(context, iterate)
+                aim = _enough_for(context, steered)
+            improved, sweeps = _sweep_and_improve(context, steered, aim)
             cost = jnp.float32(2 + (spent + sweeps) / _backup_cost(context.process))
             return _plan_linear_solve(context, improved, enough), cost
 
@@ -141,6 +147,13 @@ def _enough(context: Context, target: Array) -> Array:
     return 0.7 * target * context.process.constants.complement
 
 
+def _enough_for(context: Context, iterate: Course) -> Array:
+    """The same, for values that the loop has not judged yet."""
+    proof = iterate.current.proof
+    goal = context.settings.tolerance(proof.scale, proof.rounding, context.process.dtype)
+    return _enough(context, jnp.maximum(goal - proof.rounding, proof.rounding / 8))
+
+
 class Evaluation(NamedTuple):
     x: Array  # solves the policy's `Correction` in part
     before: Array  # the residual
@@ -149,11 +162,10 @@ class Evaluation(NamedTuple):
     sweeps: Array
 
 
-def _evaluate(context: Context, iterate: Course, enough: Array) -> Evaluation:
+def _evaluate(context: Context, iterate: Course, enough: Array, depth: Array) -> Evaluation:
     """Rule 2."""
     process, closed, current = context.process, context.summary.closed, iterate.current
     before = jnp.maximum(current.residual(context), np.finfo(process.dtype).tiny)
-    depth = jnp.where(iterate.settled, _DEEP, _SHALLOW)
     depth = jnp.where(enough / before > depth / 30, enough / before, depth)  # within reach
     wanted = jnp.where(iterate.solved, 1, _sweeps_to_shrink(depth, iterate.rate))
     pairs = stepping.whole_rounds(jnp.ceil(wanted.clip(1, iterate.run) / 2).astype(np.int32))
@@ -178,7 +190,8 @@ def _advanced(context: Context, iterate: Course, done: Evaluation, current: Impr
 
 def _sweep_and_improve(context: Context, iterate: Course, enough: Array) -> tuple[Course, Array]:
     """Rules 2 and 4. Also returns the number of sweeps."""
-    process, current, done = context.process, iterate.current, _evaluate(context, iterate, enough)
+    process, current = context.process, iterate.current
+    done = _evaluate(context, iterate, enough, jnp.where(iterate.settled, _DEEP, _SHALLOW))
     restart = (iterate.turn == 0) & (done.rate > _SLOW) & _may_restart(context, current)
     lowest = current.proof.change.low / process.constants.complement
     favoured = process.zero_terminal(
@@ -189,25 +202,32 @@ def _sweep_and_improve(context: Context, iterate: Course, enough: Array) -> tupl
     return improved._replace(turn=jnp.where(restart, 1, improved.turn)), done.sweeps
 
 
+def _guess(context: Context) -> Improvement:
+    """`Improvement.first` by rule 5, if that finds good actions. Its proof is void."""
+    process = context.process
+    zeros, lowest = (jnp.zeros(process.num_states, x) for x in (process.dtype, np.int32))
+    best, policy, first = search.nearby(process, zeros, lowest, np.int32(process.num_actions // 2))
+    good = jnp.isfinite(best).all() & search.is_thorough(process, zeros, first, best)
+    best, policy = run_if(~good, lambda _: greedy(process, None), (best, policy))
+    return Improvement.of(context, zeros, best, policy)
+
+
 def _search(context: Context, start: Course) -> tuple[Course, Array]:
     """Rule 5, and its cost in sweeps. The result's proof is void until a full backup follows."""
     process = context.process
 
-    def enough(iterate: Course) -> Array:
-        proof = iterate.current.proof
-        goal = context.settings.tolerance(proof.scale, proof.rounding, process.dtype)
-        return _enough(context, jnp.maximum(goal - proof.rounding, proof.rounding / 8))
-
     def promising(carry: tuple[Course, Array, Array]) -> Array:
         iterate, _, spent = carry
-        planned = _plan_linear_solve(context, iterate, enough(iterate))
-        unfinished = iterate.current.residual(context) > enough(iterate)
-        wanted = unfinished & ~planned.wants_krylov & ~planned.wants_lu
+        planned = _plan_linear_solve(context, iterate, _enough_for(context, iterate))
+        unfinished = iterate.current.residual(context) > _enough_for(context, iterate)
+        lasting = iterate.run > 2 * _short_run(process)  # it has settled twice
+        wanted = unfinished & ~(lasting & (planned.wants_krylov | planned.wants_lu))
         return iterate.searches & wanted & (spent < _SEARCH_COST * _backup_cost(process))
 
     def improve(carry: tuple[Course, Array, Array]) -> tuple[Course, Array, Array]:
         iterate, reach, spent = carry
-        done, old = _evaluate(context, iterate, enough(iterate)), iterate.current
+        old, depth = iterate.current, jnp.where(iterate.settled, _SHALLOW, _GLANCE)
+        done = _evaluate(context, iterate, _enough_for(context, iterate), depth)
         values = old.corrected(context, done.x)
         best, policy, first = search.nearby(process, values, old.policy, reach)
         iterate = _advanced(context, iterate, done, Improvement.of(context, values, best, policy))
@@ -225,7 +245,11 @@ def _plan_linear_solve(context: Context, iterate: Course, enough: Array) -> Cour
     process = context.process
     depth = jnp.maximum(enough / iterate.current.residual(context), 1e-9)
     remaining = (iterate.settled | iterate.solved) * _sweeps_to_shrink(depth, iterate.rate)
-    krylov_due = (process.num_states > SMALL_STATES) & (iterate.turn >= iterate.retry_at)
+    # Sweeps slow down as their quick modes die out, and may by now be the losers.
+    overtaken = iterate.krylov_rate < iterate.rate**1.5
+    krylov_due = (process.num_states > SMALL_STATES) & (
+        (iterate.turn >= iterate.retry_at) | overtaken
+    )
     krylov_cost = _krylov_steps(process, iterate) * _krylov_step_cost(process)
     return iterate._replace(
         wants_krylov=krylov_due & (remaining > krylov_cost),
@@ -252,10 +276,15 @@ def _try_krylov(context: Context, iterate: Course) -> Course:
     apply, before = equation.operator(process.dtype), iterate.current.residual(context)
     x, steps = bicgstab(apply, equation.rhs, _DEEP * before, _krylov_steps(process, iterate))
     removed = x - apply(x)
-    by_sweeps = before * iterate.rate ** (steps * _krylov_step_cost(process))
-    won = norm(equation.rhs - removed) < by_sweeps
-    iterate = iterate._replace(retry_at=jnp.where(won, iterate.retry_at, 2 * iterate.turn + 2))
-    return _corrected(iterate, jnp.where(won, x, 0), jnp.where(won, removed, 0), won)
+    shrunk = jnp.float32(norm(equation.rhs - removed) / before)
+    rate = shrunk ** jnp.float32(1 / (steps * _krylov_step_cost(process)))
+    won = rate < iterate.rate
+    retry_at, kept = (
+        jnp.where(won, iterate.retry_at, 2 * iterate.turn + 2),
+        won | (shrunk < _SHALLOW),
+    )
+    iterate = iterate._replace(retry_at=retry_at, krylov_rate=rate)
+    return _corrected(iterate, jnp.where(kept, x, 0), jnp.where(kept, removed, 0), won)
 
 
 def _corrected(iterate: Course, x: Array, removed: Array, solved: Array) -> Course:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, on_cpu
 from jaxdp.axes import pytree, static
 from jaxdp.transitions.hoisting import hoisted
 from jaxdp.transitions.interface import Costs
@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 # Enough work to share among threads, yet few enough temporaries if `step` does not fuse.
 BLOCK_ENTRIES = 1 << 19
+# An accelerator pays for each launch, and has the memory.
+ACCELERATOR_BLOCK_ENTRIES = 1 << 26
 # What one stored table may take. Reading a table beats a cheap `step` only while it is in cache.
 _CACHE_BYTES = 1 << 24
 _TABLE_BYTES = 1 << 28
@@ -51,7 +53,8 @@ class Rule(Protocol):
 def block_starts(rule: Rule, entries_each: int) -> tuple[Array, int]:
     """The first state of each block, and the blocks' common size."""
     num_states = rule.num_states
-    count = -(-num_states // max(1, BLOCK_ENTRIES // entries_each))
+    most = BLOCK_ENTRIES if on_cpu() else ACCELERATOR_BLOCK_ENTRIES
+    count = -(-num_states // max(1, most // entries_each))
     size = -(-num_states // count)
     return jnp.arange(-(-num_states // size), dtype=jnp.int32) * size, size
 
@@ -110,10 +113,10 @@ class GeneratedProcess(Process):
 
     @property
     def costs(self) -> Costs:
-        chain, shocks = self.num_states * self.rule.distinct, getattr(self.shocks, "cost", 0)
-        actions = 1 if self._follows_actions else self.rule.num_actions
-        backup = actions * chain + shocks
-        return Costs(backup, chain + shocks if self.policy is None else backup)
+        chain = self.num_states * self.rule.distinct
+        backup = chain * (1 if self._follows_actions else self.rule.num_actions)
+        own = Costs(backup, chain if self.policy is None else backup)
+        return own if self.shocks is None else self.shocks.added_to(own)
 
     def block(self, states: Array) -> Block:
         return self._whole(self._choices(states, merge=False), picked)

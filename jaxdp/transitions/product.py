@@ -5,6 +5,7 @@ them from right to left, so it costs their sum.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -20,12 +21,21 @@ from jaxdp.transitions.dense import GATHER_COST, Dense
 from jaxdp.transitions.interface import Costs, Operator, Scaled, Transitions, cast
 from jaxdp.transitions.padded import Padded
 from jaxdp.transitions.pairs import Pairs
-from jaxdp.transitions.reductions import SHORT_AXIS, contract, fused_max, is_positive
+from jaxdp.transitions.reductions import (
+    SHORT_AXIS,
+    contract,
+    fused_max,
+    fused_sum,
+    gather,
+    is_positive,
+    sparse_product,
+)
 from jaxdp.transitions.sampling import NOWHERE, Sampler
 
 # A gathered entry costs about as much as this many terms of a product of two matrices.
 _MATRIX_COST = 32
-_MOST_OUTCOMES = 1 << 28
+# Entries that may be listed when there is no other way, and when that only saves time.
+_MOST_OUTCOMES, _MOST_FOLLOWED = 1 << 28, 1 << 24
 
 
 @pytree
@@ -59,6 +69,8 @@ class Factor:
         if not isinstance(self.matrix, Dense):
             return self._along_axis(self.matrix.expect, values)
         table, cube = self.matrix.probabilities[:, 0], self._cube(values)
+        if self.before == 1:  # the general form would transpose the result
+            return contract("ij,ja->ia", table, cube[0]).reshape(-1)
         return contract("ij,bja->bia", table, cube).reshape(-1)
 
     def highest(self, values: Array) -> Array:
@@ -75,6 +87,22 @@ class Factor:
         tables = self.matrix.take(row.reshape(-1)).outcomes()
         columns, chances = (table.reshape(*sources.shape, -1) for table in tables)
         return self.join(outer, columns, inner), chances
+
+    def from_sources(self, sources: Array, weights: Array) -> Operator:
+        """x ↦ the weighted sum of `expect` at each row of ``sources[n, K]``, and nowhere else."""
+        successors, chances = self.outcomes(sources)
+        weights = (weights[..., None] * chances).reshape(len(sources), -1)
+        if not isinstance(self.matrix, Dense):
+            return functools.partial(sparse_product, weights, successors.reshape(weights.shape))
+        outer, _, inner = self.split(sources)
+
+        def apply(values: Array) -> Array:
+            # Whole lines are read faster than scattered entries.
+            lines = lax.optimization_barrier(self._cube(values).swapaxes(1, 2))
+            reached = gather(lines.reshape(-1, self.columns), outer * self.after + inner)
+            return fused_sum(weights * reached.reshape(weights.shape))
+
+        return apply
 
     def split(self, sources: Array) -> tuple[Array, Array, Array]:
         rest, inner = jnp.divmod(jnp.maximum(sources, 0), self.after)
@@ -126,6 +154,17 @@ class Shocks:
     def cost(self) -> float:
         return sum(factor.cost for factor in self.factors)
 
+    def followed(self, entries: float) -> int:
+        """How many factors a chain of so many entries had better multiply out than apply."""
+        widths = np.cumprod([1, *(factor.width for factor in self.factors)], dtype=float)
+        costs = [entries * n + Shocks(self.factors[i:]).cost for i, n in enumerate(widths)]
+        return int(np.argmin(np.where(entries * widths <= _MOST_FOLLOWED, costs, np.inf)))
+
+    def added_to(self, choices: Costs) -> Costs:
+        count = self.followed(choices.propagation)
+        first, rest = Shocks(self.factors[:count]), Shocks(self.factors[count:])
+        return Costs(choices.backup + self.cost, choices.propagation * first.width + rest.cost)
+
     def is_valid(self) -> Array:
         """False if a traced factor, which could not be refused, is not stochastic."""
         dense = [x.matrix.probabilities for x in self.factors if isinstance(x.matrix, Dense)]
@@ -176,7 +215,7 @@ class Product(Transitions):
 
     @property
     def costs(self) -> Costs:
-        return Costs(*(cost + self.shocks.cost for cost in self.choices.costs))
+        return self.shocks.added_to(self.choices.costs)
 
     def outcomes(self) -> tuple[Array, Array]:
         if (count := math.prod(self.table_shape)) > _MOST_OUTCOMES:
@@ -193,9 +232,15 @@ class Product(Transitions):
         return successors, probabilities
 
     def expect(self, values: Array) -> Array:
-        if self.few:
-            return Padded(*self.outcomes()).expect(values)
-        return self.choices.expect(self.shocks.expect(values))
+        if not self.few:
+            return self.choices.expect(self.shocks.expect(values))
+        successors, *chances = self.choices.outcomes()
+        for factor in self.shocks.factors:
+            successors, own = factor.outcomes(successors)
+            chances.append(own)
+        # One factor at a time, so that it rounds no more than a sweep does.
+        reached = gather(values, successors)
+        return functools.reduce(lambda x, own: fused_sum(own * x), reversed(chances), reached)
 
     def highest(self, values: Array) -> Array:
         return self.choices.highest(self.shocks.highest(values))
@@ -220,8 +265,18 @@ class Product(Transitions):
         return dataclasses.replace(self, choices=self.choices.mix(weights))
 
     def propagator(self, weights: Array, dtype: Any) -> Operator:
-        choose, shocks = self.choices.propagator(weights, dtype), cast(self.shocks, dtype)
-        return lambda x: choose(shocks.expect(x))
+        choices, factors = self.choices, cast(self.shocks, dtype).factors
+        while isinstance(choices, Scaled):
+            choices, weights = choices.parts, weights * choices.factors[:, 0]
+        # One policy may reach only a few of the post-decision states.
+        count = self.shocks.followed(choices.costs.backup) if isinstance(choices, Padded) else 0
+        if count:
+            sources, chances = Product(choices, Shocks(factors[: count - 1])).outcomes()
+            chances = (weights[:, None] * chances[:, 0]).astype(dtype)
+            choose = factors[count - 1].from_sources(sources[:, 0], chances)
+        else:
+            choose = choices.propagator(weights, dtype)
+        return lambda x: choose(Shocks(factors[count:]).expect(x))
 
     def sampler(self, leaks: Array | None) -> Sampler:
         factors = self.shocks.factors
