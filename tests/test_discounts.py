@@ -71,7 +71,7 @@ def test_other_questions():
     visits = np.linalg.inv(np.eye(S) - rows.mean(1))
     assert_proved(jaxdp.evaluate_policy(mdp, uniform), visits @ case.rewards.mean(1))
 
-    assert_allclose(jaxdp.occupancy(mdp, uniform, 0), visits[0, :, None] * uniform, atol=1e-6)
+    assert_allclose(jaxdp.occupancy(mdp, uniform, 0), visits[0], atol=1e-6)
 
     values, soft = np.zeros(S), np.zeros(S)
     for _ in range(5):

@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from jaxdp.models.sparse import SparseMDP
 
 
-ONE_DISCOUNT = {"discount_per": None, "_discounts": None, "_amplification": None}
+VARYING = "_discounts", "_largest_discount", "_amplification"
+_ONE_DISCOUNT = dict.fromkeys(("discount_per", *VARYING))
 
 
 class MDP(abc.ABC):
@@ -51,6 +52,7 @@ class MDP(abc.ABC):
     #: If the discount varies, `_discounts` holds it, and `_discount` is the β that bounds it.
     discount_per: DiscountPer | None = None
     _discounts: Array | None = None
+    _largest_discount: Array | None = None
     _amplification: Array | None = None
     #: False only if every discount is known to be below 1, which spares compiling for γ = 1.
     maybe_undiscounted: bool
@@ -177,7 +179,7 @@ class MDP(abc.ABC):
 
     def with_one_discount(self) -> Self:
         """For a question in which the discount plays no part: an equal model but for that."""
-        return self if self.discount_per is None else self._with(**ONE_DISCOUNT)
+        return self if self.discount_per is None else self._with(**_ONE_DISCOUNT)
 
     def require_one_discount(self, name: str) -> None:
         """Refuse a model whose discount varies, on behalf of the function ``name``."""
@@ -257,7 +259,7 @@ class MDP(abc.ABC):
 
     def _set_discounts(self, discount: Any, per: Any, dtype: Any, batches: dict[str, Any]) -> None:
         """`_set_discount`, or with ``per`` many discounts, which `_weigh` must then bound."""
-        self._set(**ONE_DISCOUNT)
+        self._set(**_ONE_DISCOUNT)
         if per is None:
             return self._set_discount(discount, dtype, batches)
         per = str(per)  # a file holds it as an array
@@ -265,13 +267,14 @@ class MDP(abc.ABC):
         self._set(discount_per=per, _discounts=discounts, _amplification=np.ones((), dtype))
         own = batch_part(discounts, self._discount_axes()["_discounts"])
         self._set_discount(np.ones(own), dtype, batches)
-        self._set(maybe_undiscounted=False)
+        largest = on_host(discounts).reshape(*own, -1).max(-1)
+        self._set(_largest_discount=adopt(largest), maybe_undiscounted=False)
 
     def _discount_axes(self) -> dict[str, str]:
         if self.discount_per is None:
             return {}
         names = "S" if self.discount_per == "state" else self._pairs.names
-        return {"_discounts": names, "_amplification": ""}
+        return dict(zip(VARYING, (names, "", ""), strict=True))
 
     def _weigh(self) -> None:
         """Find β, once the rest of the model is known to be valid."""
@@ -293,7 +296,7 @@ class MDP(abc.ABC):
             return process
         discounts, constants = self._discounts.astype(self.dtype), process.constants
         # A discount above 1 magnifies the rounding of the sum that it multiplies.
-        magnified = jnp.ceil(jax.lax.stop_gradient(discounts).max()).clip(min=1)
+        magnified = jnp.ceil(jax.lax.stop_gradient(self._largest_discount)).clip(min=1)
         terms = (constants.terms + 4.0) * magnified.astype(np.float32)
         constants = dataclasses.replace(
             constants, terms=terms, amplification=self._amplification, varying=True

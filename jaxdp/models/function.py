@@ -25,7 +25,7 @@ from jaxdp.arrays import (
     tracing,
 )
 from jaxdp.axes import member_axes
-from jaxdp.models.base import MDP
+from jaxdp.models.base import MDP, VARYING
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.discounts import DiscountPer, say_in_precision
 from jaxdp.models.kronecker import matrices_of, read_then, shock_batches, then_contents
@@ -80,7 +80,7 @@ class FunctionMDP(MDP):
         FunctionMDP(states=10, actions=2, discount=0.9, float64)
     """
 
-    _ARRAYS = ("_params", "_shocks", "_discounts", "_amplification", "_discount", "_complement")
+    _ARRAYS = ("_params", "_shocks", *VARYING, "_discount", "_complement")
     _STATIC = ("_rule", "_ranks", "maybe_undiscounted", "discount_per")
 
     _params: Inputs

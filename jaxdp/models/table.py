@@ -25,7 +25,7 @@ from jaxdp.arrays import (
     tracing,
 )
 from jaxdp.axes import batch_part, member_axes
-from jaxdp.models.base import MDP, cancellation_in_use
+from jaxdp.models.base import MDP, VARYING, cancellation_in_use
 from jaxdp.models.discounts import DiscountPer, say_in_precision
 from jaxdp.models.kronecker import matrices_of, shock_batches
 from jaxdp.models.members import each_member
@@ -97,7 +97,7 @@ class TableMDP(MDP):
 
     _ARRAYS = (
         *("_transitions", "_rewards", "_terminal", "_feasible"),
-        *("_kinds", "_terms", "_discounts", "_amplification", "_discount", "_complement"),
+        *("_kinds", "_terms", *VARYING, "_discount", "_complement"),
     )
     _STATIC = ("episodic", "reward_per", "minimize", "maybe_undiscounted", "discount_per")
     #: The constructor's arguments that describe the transitions; the first holds probabilities.
