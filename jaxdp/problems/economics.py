@@ -37,6 +37,20 @@ def savings(
     The logarithm of income follows an autoregression with the given `persistence` and shocks of
     standard deviation `volatility`, discretised by Tauchen's method. The model's
     `params["wealth"]` and `params["income"]` hold the two grids.
+
+    Args:
+        num_wealth, num_incomes: The sizes of the two grids.
+        interest, wage, risk_aversion: ``[...]``, as above.
+        min_wealth, max_wealth: ``[...]``, the ends of the wealth grid.
+        persistence, volatility: ``[...]``, of the logarithm of income.
+        discount: ``[...]``.
+
+    Returns:
+        A model with `num_wealth * num_incomes` states and `num_wealth` actions.
+
+    Example:
+        >>> savings(50, 3, interest=[0.0, 0.01])
+        FunctionMDP(states=150, actions=50, batch=(2,), float64)
     """
     check_sizes(2, num_wealth=num_wealth, num_incomes=num_incomes)
     levels, chain = _tauchen(num_incomes, persistence, volatility)
@@ -95,6 +109,19 @@ def job_search(
     probability `separation` and another offer follows. An employed worker has only action 1. The
     logarithm of the offer follows an autoregression, as income does in `savings`, and the wages
     are `rewards[..., :num_wages, 1]`.
+
+    Args:
+        num_wages: The number of possible offers.
+        compensation, separation: ``[...]``, as above.
+        persistence, volatility: ``[...]``, of the logarithm of the offer.
+        discount: ``[...]``.
+
+    Returns:
+        A model with `2 * num_wages` states and two actions.
+
+    Example:
+        >>> jaxdp.solve(job_search(5)).policy[:5].tolist()
+        [0, 0, 0, 1, 1]
     """
     check_sizes(2, num_wages=num_wages)
     levels, chain = _tauchen(num_wages, persistence, volatility)
@@ -134,6 +161,19 @@ def bus_engine(
     step of mileage, and adds k steps with probability `increments[..., k]`, up to the last state.
     The defaults are Rust's estimates for his fourth group of buses. His model adds a Gumbel shock
     to each cost, which `soft_value_iteration` with a temperature of 1 accounts for.
+
+    Args:
+        num_states: The number of steps of mileage.
+        replacement_cost, cost_slope: ``[...]``, as above.
+        increments: ``[..., K]``, which sum to 1.
+        discount: ``[...]``.
+
+    Returns:
+        A model whose rewards are the negated costs.
+
+    Example:
+        >>> bus_engine()
+        SparseMDP(states=90, actions=2, discount=0.9999, float64)
     """
     check_sizes(1, num_states=num_states)
     chances = probability("increments", increments)

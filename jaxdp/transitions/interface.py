@@ -298,15 +298,15 @@ class Scaled(Transitions):
 class Discounted(Scaled):
     """Rows times γ(s, a) / β, where β is the discount of their process.
 
-    They can sum to more than 1, so whatever would read them as probabilities is refused.
+    They can sum to more than 1, so nothing can be drawn from them.
     """
 
     @property
     def picks_rows(self) -> bool:
         return False
 
-    def outcomes(self) -> tuple[Array, Array]:
-        raise ValueError(needs_one_discount("this function"))
+    def sampler(self, leaks: Array | None) -> Sampler:
+        raise ValueError(needs_one_discount("drawing episodes"))
 
 
 def needs_one_discount(name: str) -> str:
