@@ -1,21 +1,27 @@
 """Solving (I - γP) x = b and its transpose for one policy, to a checked accuracy."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxdp.arrays import Array
 from jaxdp.bellman.bounds import summarise, unit_roundoff
 from jaxdp.chains.graph import NEVER, distances, fixed_point, highest_next
-from jaxdp.chains.linear import solve_linear
+from jaxdp.chains.linear import run_if, solve_linear, sweep_in_pairs
 from jaxdp.transitions.interface import Operator
 from jaxdp.transitions.process import Process
 from jaxdp.transitions.reductions import norm
 
 # Beyond this many sweeps and ten a state, the system counts as unsolvable.
 _MOST_SWEEPS = 100_000
+# Up to this many, float32 sweeps cost no more than BiCGStab does even where it does well.
+_MOST_NARROW_SWEEPS = 1000
+# Up to this many states, a factorisation costs no more than a dozen sweeps.
+_FEW_STATES = 32
 # The largest relative error that rounding may excuse.
 _LOOSEST = 1e-3
 
@@ -50,17 +56,20 @@ def _solve(chain: Process, live: Array, rhs: Array, accuracy: Array, transposed:
     measure = (lambda x: abs(x).sum()) if transposed else norm
     goal = accuracy * measure(rhs)
 
-    propagate = chain.propagator(chain.dtype)
-
     # Where no episode ends, the slowest mode is known: constants for P, and the total for its
     # transpose. Subtracting the mean removes it from the iteration.
     closed = summarise(chain).closed & (complement > 0)
     share = jnp.where(closed, discount / live.sum(), 0)
     horizon = 1 / jnp.where(closed, complement, 1)
 
-    def apply(x: Array) -> Array:
-        moved = jax.vjp(propagate, x)[1](x)[0] if transposed else propagate(x)
-        return jnp.where(live, moved - share * x.sum(), 0)
+    def operator(dtype: Any) -> Operator:
+        propagate, part = chain.propagator(dtype), share.astype(dtype)
+
+        def apply(x: Array) -> Array:
+            moved = jax.vjp(propagate, x)[1](x)[0] if transposed else propagate(x)
+            return jnp.where(live, moved - part * x.sum(), 0)
+
+        return apply
 
     def slowest_mode(x: Array) -> Array:
         return jnp.where(live, share * horizon * x.sum(), 0)
@@ -69,13 +78,47 @@ def _solve(chain: Process, live: Array, rhs: Array, accuracy: Array, transposed:
         rows = jnp.where(live[:, None] & live, discount * chain.matrix(), 0)
         return (rows.T if transposed else rows) - share * live[:, None]
 
-    matrix = dense if chain.fits_densely else None
-    budget = _budget(rhs)
-    if transposed:
-        found = solve_linear(apply, matrix, rhs + slowest_mode(rhs), goal / 2, budget, measure)
-        return _checked(found.x, 2 * found.residual, rhs, goal, measure)
-    found = solve_linear(apply, matrix, rhs, goal, budget)
-    return _checked(found.x + slowest_mode(found.x), found.residual, rhs, goal, measure)
+    apply, matrix = operator(chain.dtype), dense if chain.fits_densely else None
+    # Removing the slowest mode from the transpose may double its residual.
+    deflated, factor = (rhs + slowest_mode(rhs), 2) if transposed else (rhs, 1)
+
+    def finish(so_far: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, left = so_far
+        found = solve_linear(apply, matrix, left, goal / factor, _budget(rhs), measure)
+        return x + found.x, left + apply(found.x) - found.x
+
+    if len(rhs) <= _FEW_STATES and chain.fits_densely:
+        x, left = finish((jnp.zeros_like(rhs), deflated))
+    else:
+        half_of_lu = (len(rhs) + 30) ** 3 / 48 / chain.costs.propagation if matrix else np.inf
+        most, narrow = jnp.minimum(half_of_lu, _MOST_NARROW_SWEEPS), operator(np.float32)
+        x, left = _sweep_narrowly(apply, narrow, deflated, goal / factor, measure, most)
+        x, left = run_if(~(measure(left) <= goal / factor), finish, (x, left))
+    x = x if transposed else x + slowest_mode(x)
+    return _checked(x, factor * measure(left), rhs, goal, measure)
+
+
+def _sweep_narrowly(
+    apply: Operator, narrow: Operator, rhs: Array, goal: Array, measure: Callable, most: Array
+) -> tuple[Array, Array]:
+    """x and its residual, after rounds of float32 sweeps that each correct the last one's."""
+
+    def unfinished(carry: tuple[Array, ...]) -> Array:
+        return (measure(carry[1]) > goal) & (carry[3] < most)
+
+    def correct(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        x, left, pairs, spent = carry
+        before = measure(left)
+        scaled = (left / norm(left)).astype(np.float32)
+        x += norm(left) * sweep_in_pairs(narrow, scaled, pairs)[0]
+        left = rhs + apply(x) - x
+        after, spent = measure(left), spent + 2 * pairs
+        needed = jnp.ceil(pairs * jnp.log(goal / after) / jnp.log(after / before)) + 1
+        pairs = jnp.where(needed > 0, jnp.minimum(needed, spent / 2), spent / 2).clip(1, 64)
+        return x, left, pairs.astype(np.int32), spent
+
+    start = jnp.zeros_like(rhs), rhs, np.int32(6), np.int32(0)
+    return lax.while_loop(unfinished, correct, start)[:2]
 
 
 def solve_balance(

@@ -104,7 +104,14 @@ def with_rule(
                 return result, zeros
             model, task = restore(primals)
             fastest = model.fastest_form() if on_cpu() else model
-            operands = model, task, fastest, result, [*moving.values()]
+            # Without `jit`, JAX spends time on every operand of every call.
+            operands = (
+                model,
+                task,
+                None if fastest is model else fastest,
+                result,
+                [*moving.values()],
+            )
             moved = programs.call(_tangents, (rule, tuple(moving)), *operands)
             return result, dataclasses.replace(zeros, **moved)
 
@@ -122,11 +129,11 @@ def _tangents(
     places: tuple[int, ...],
     mdp: MDP,
     task: Any,
-    fastest: MDP,
+    fastest: MDP | None,
     result: Any,
     tangents: list[Array],
 ) -> dict[str, Array]:
-    return rule(Movement(mdp, task, fastest, places, tangents), result)
+    return rule(Movement(mdp, task, mdp if fastest is None else fastest, places, tangents), result)
 
 
 def solve_implicitly(
