@@ -26,24 +26,28 @@ TERRAIN = np.array(
 # Adding a constant to all rewards changes no behaviour, so grass (0) is fixed at 0.
 TRUTH = {"mud": -1.5, "berries": 0.8}
 world = problems.grid_world(["....."] * 5, slip=0.2, discount=0.9)
+# The centre has one forbidden action, which is never seen and so adds nothing to the loss.
+feasible = np.ones((world.num_states, world.num_actions), bool)
+feasible[12, 0] = False
+world = world.replace(feasible=feasible)
 
 
-def soft_policy(worth):
+def soft_solution(worth):
     rewards = jnp.append(0.0, worth)[TERRAIN]
     mdp = world.replace(rewards=rewards, reward_per="state")
-    return jaxdp.soft_value_iteration(mdp, temperature=1.0).policy
+    return jaxdp.soft_value_iteration(mdp, temperature=1.0)
 
 
 # How often the demonstrator took each action, in 200 visits to each state.
-expert = np.asarray(soft_policy(np.array(list(TRUTH.values()))))
+expert = np.asarray(soft_solution(np.array(list(TRUTH.values()))).policy)
 counts = np.random.default_rng(0).multinomial(200, expert)
 
 
 def surprise(worth):
-    return -(counts * jnp.log(soft_policy(worth))).sum() / counts.sum()
+    return -(counts * soft_solution(worth).log_policy).sum() / counts.sum()
 
 
-fit = scipy.optimize.minimize(jax.value_and_grad(surprise), np.zeros(2), jac=True)
+fit = scipy.optimize.minimize(jax.jit(jax.value_and_grad(surprise)), np.zeros(2), jac=True)
 for (name, truth), found in zip(TRUTH.items(), fit.x, strict=True):
     print(f"{name}: recovered {found:.2f}, truly {truth}")
 assert np.allclose(fit.x, list(TRUTH.values()), atol=0.2)

@@ -216,6 +216,39 @@ def test_the_distribution_at_each_stage():
     np.testing.assert_allclose(jaxdp.occupancy(life(), plan, 2).sum(-1), 1)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["then", "discount_per"])
+def test_structured_models_agree_with_their_tables(form):
+    p, r, rng = TABLES[0, 0], PAID[0, 0], np.random.default_rng(1)
+    if form == "then":
+        successors = np.arange(18).reshape(6, 3, 1)
+        discounts = np.full(6, 0.9)
+        mdp = jaxdp.SparseMDP(successors, np.ones((6, 3, 1)), r, 0.9, then=p.reshape(18, 6))
+    else:
+        discounts = np.array([1.05, 0.5, 0.9, 0.6, 0.7, 0.8])
+        mdp = jaxdp.DenseMDP(p, r, discounts, discount_per="state")
+    values = [np.zeros(6)]
+    for _ in range(200):
+        q = r + discounts[:, None] * (p @ values[0])
+        values.insert(0, scipy.special.logsumexp(q, -1))
+    np.testing.assert_allclose(jaxdp.soft_value_iteration(mdp, 1.0).q, q, atol=1e-6)
+    for models, horizon in (mdp, 200), ([mdp, mdp.replace(rewards=r)] * 20, 40):
+        plan = jaxdp.backward_induction(models, horizon, temperature=1.0)
+        assert abs(plan.values - values[-1 - horizon :]).max() <= plan.error_bound < 1e-9
+
+    policy, start = scipy.special.softmax(q, -1), rng.dirichlet(np.ones(6))
+    chain = np.einsum("sa,sat->st", policy, p)
+    inverse = np.linalg.inv(np.eye(6) - discounts[:, None] * chain)
+    np.testing.assert_allclose(jaxdp.transition_matrix(mdp, policy), chain)
+    np.testing.assert_allclose(jaxdp.successor_representation(mdp, policy), inverse)
+    np.testing.assert_allclose(jaxdp.occupancy(mdp, policy, start), start @ inverse)
+    shares = jaxdp.stationary_distribution(mdp, policy)
+    np.testing.assert_allclose(shares @ chain, shares)
+    for models in mdp, [mdp, mdp]:
+        shares = jaxdp.occupancy(models, [policy] * 2, start, by_stage=True)
+        np.testing.assert_allclose(shares[2], start @ chain @ chain)
+
+
 def test_stages_are_never_mistaken_for_a_batch():
     forest, policy = problems.forest(), np.zeros((3, 3), int)
     for call in (

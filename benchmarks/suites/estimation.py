@@ -21,6 +21,8 @@ from benchmarks.timing import best_time
 from jaxdp import problems
 from jaxdp.transitions.reductions import fused_argmax
 
+JIT = {True: "with `jit`", False: "without `jit`"}
+
 
 def forward_iteration(policy: jax.Array, chain: jax.Array) -> jax.Array:
     """The stationary distribution of next wealth levels `policy[W, Y]` and an income `chain`."""
@@ -78,7 +80,7 @@ def stationary(options: Options) -> dict:
     )
 
 
-def equilibrium(options: Options) -> dict:
+def equilibrium(compiled: bool, options: Options) -> dict:
     levels, discount = 30 if options.quick else 200, 0.96
     household = problems.savings(
         levels,
@@ -112,8 +114,9 @@ def equilibrium(options: Options) -> dict:
             low, high = (low, interest) if excess else (interest, high)
         return interest
 
-    sides = (partial(bisect, shares) for shares in (our_shares, their_shares))
-    return race(f"Aiyagari equilibrium, {levels} × 2", *sides, 1e-6, options)
+    ours = jax.jit(our_shares) if compiled else our_shares
+    sides = (partial(bisect, shares) for shares in (ours, their_shares))
+    return race(f"Aiyagari equilibrium, {levels} × 2, {JIT[compiled]}", *sides, 1e-6, options)
 
 
 def fit(compiled: bool, options: Options) -> dict:
@@ -147,9 +150,7 @@ def fit(compiled: bool, options: Options) -> dict:
 
     ours, theirs = jax.value_and_grad(our_loss), jax.jit(jax.value_and_grad(their_loss))
     sides = (partial(estimate, loss) for loss in (jax.jit(ours) if compiled else ours, theirs))
-    return race(
-        f"fit of the bus engine, {'with' if compiled else 'without'} `jit`", *sides, 0.05, options
-    )
+    return race(f"fit of the bus engine, {JIT[compiled]}", *sides, 0.05, options)
 
 
 def gradient(label: str, make: Callable, options: Options) -> dict:
@@ -178,7 +179,8 @@ def jobs(options: Options) -> dict[str, Callable[[], dict]]:
     maze = partial(problems.maze, side, side, discount=0.99)
     found = {
         "stationary": (stationary,),
-        "equilibrium": (equilibrium,),
+        "equilibrium": (equilibrium, True),
+        "equilibrium-eager": (equilibrium, False),
         "fit": (fit, True),
         "fit-eager": (fit, False),
         "gradient-batch": (gradient, f"{members:,} models of 50 states", batch),
