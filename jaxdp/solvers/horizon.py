@@ -313,10 +313,7 @@ class BackwardInduction(Algorithm):
         if self.temperature is not None or size is not None:
             temperature = 0 * rounding if self.temperature is None else self.temperature
             rounding += soft_rounding(process, temperature, size)
-        # Discounts that exceed 1 in places may do so at every stage of a list.
-        growth = process.constants.discount * (
-            process.constants.amplification if self.stages else 1
-        )
+        growth = _growth(process) if self.stages else process.constants.discount
         error = growth * later.error + rounding
 
         def store(table: Array, row: Array) -> Array:
@@ -347,6 +344,15 @@ class BackwardInduction(Algorithm):
                 skipped = (ahead[:-1] > 0).reshape(-1, *[1] * choices.ndim)
                 choices = jnp.where(skipped, choices, stage.tables[1])
         return {**self._fields(process, values, choices), "iterations": self.horizon - stage.time}
+
+
+def _growth(process: Process) -> Array:
+    """The most that one backup magnifies an error, which a discount by state can put above 1."""
+    constants, ones = process.constants, jnp.ones(process.num_states, process.dtype)
+    if not is_traced(constants.amplification):
+        return constants.discount * constants.amplification
+    masses = process.map_blocks(lambda block: block.pairs.max(finite(block.expect(ones))))
+    return constants.discount * (norm(masses) + backup_rounding(process, ones[0], 0 * ones[0]))
 
 
 def _moved(process: Process, stage: Stage, stages: Array) -> Array:
