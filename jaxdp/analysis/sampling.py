@@ -39,7 +39,7 @@ class Simulator:
         if only is not None and (process.stored is None or process.stored.transitions.may_copy):
             process = process.under(only)
         table = process.stored
-        return cls(mdp, process, table and table.transitions.sampler(table.leaks))
+        return cls(mdp, process, None if table is None else table.transitions.sampler(table.leaks))
 
     def allowed(self, states: Array) -> Array:
         """``[n] -> [n, A]``."""

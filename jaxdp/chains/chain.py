@@ -56,7 +56,8 @@ class Chain:
         self.sound = valid & jnp.isfinite(rewards[:, 0]).all(where=~self.terminal)
         mass = lax.stop_gradient(process.expect(jnp.ones(self.size, process.dtype)))
         self.leaks = never if leaks is None else leaks[:, 0] & ~self.terminal
-        self.lost = jnp.where(self.leaks, jnp.maximum(1 - mass, 0), 0)
+        #: Negative where a discount that varies has lifted a row's sum above 1.
+        self.lost = jnp.where(self.leaks, 1 - mass, 0)
         # Rows within rounding of 1 count as exactly 1.
         self._scale = 1 / jnp.where(self.leaks | self.terminal, 1, mass)
 

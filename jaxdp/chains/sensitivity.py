@@ -117,8 +117,9 @@ def _sweep_narrowly(
         pairs = jnp.where(needed > 0, jnp.minimum(needed, spent / 2), spent / 2).clip(1, 64)
         return x, left, pairs.astype(np.int32), spent
 
-    start = jnp.zeros_like(rhs), rhs, np.int32(6), np.int32(0)
-    return lax.while_loop(unfinished, correct, start)[:2]
+    start: tuple[Array, ...] = jnp.zeros_like(rhs), rhs, np.int32(6), np.int32(0)
+    x, left, *_ = lax.while_loop(unfinished, correct, start)
+    return x, left
 
 
 def solve_balance(

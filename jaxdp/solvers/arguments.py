@@ -115,7 +115,7 @@ def plan(
     given: Any,
     by_stage: bool | None,
     horizon: int | None = None,
-    steps: int = 1,
+    steps: int = 0,
 ) -> Plan:
     """A `policy` that may have stages: ``horizon`` if that is known, and else ``steps`` or more."""
     if by_stage is None and isinstance(given, Solution):

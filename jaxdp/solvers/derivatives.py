@@ -56,10 +56,13 @@ class Movement(NamedTuple):
         leaves, structure = jax.tree.flatten((self.mdp, self.task))
 
         def moved(moving: list[Array], *rest: Array) -> T:
-            return function(*structure.unflatten(_substituted(leaves, self.places, moving)), *rest)
+            return function(
+                *jax.tree.unflatten(structure, _substituted(leaves, self.places, moving)), *rest
+            )
 
         own = [leaves[place] for place in self.places], self.tangents
-        return jax.jvp(moved, *zip(own, *others, strict=True))[1]
+        primals, tangents = zip(own, *others, strict=True)
+        return jax.jvp(moved, primals, tangents)[1]
 
 
 def with_rule(
@@ -82,7 +85,7 @@ def with_rule(
         # An eager `grad` hands a Python number back as it is.
         pairs = zip(traced, dtypes, strict=True)
         arrays = [x if isinstance(x, jax.Array) else np.asarray(x, own) for x, own in pairs]
-        model, task = structure.unflatten(_substituted(rest, places, arrays))
+        model, task = jax.tree.unflatten(structure, _substituted(rest, places, arrays))
         # Under an eager `grad` a traced discount is known again, and may spare compiling γ = 1.
         if traced_discount and not is_traced(model._complement):
             model = model._with(maybe_undiscounted=bool((np.asarray(model._complement) == 0).any()))

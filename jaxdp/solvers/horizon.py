@@ -83,7 +83,7 @@ def backward_induction(
     horizon = arguments.static_count("horizon", horizon, least=int(first_stage_only))
     if options.get("initial_values") is not None:
         raise TypeError("backward_induction starts from terminal_values, not initial_values")
-    plan = None if policy is None else arguments.plan(mdp, stages, policy, by_stage, horizon, 0)
+    plan = None if policy is None else arguments.plan(mdp, stages, policy, by_stage, horizon)
     if temperature is not None:
         temperature = arguments.positive(mdp, "temperature", temperature)
         plan = plan and Plan(arguments.probabilities(mdp, plan.policy), plan.by_stage)
@@ -349,8 +349,8 @@ class BackwardInduction(Algorithm):
 def _growth(process: Process) -> Array:
     """The most that one backup magnifies an error, which a discount by state can put above 1."""
     constants, ones = process.constants, jnp.ones(process.num_states, process.dtype)
-    if not is_traced(constants.amplification):
-        return constants.discount * constants.amplification
+    if not constants.varying:
+        return constants.discount
     masses = process.map_blocks(lambda block: block.pairs.max(finite(block.expect(ones))))
     return constants.discount * (norm(masses) + backup_rounding(process, ones[0], 0 * ones[0]))
 

@@ -61,9 +61,12 @@ class Stages:
         """One member's model at a stage, widened if ``dtype`` asks for that."""
         leaves, structure = jax.tree.flatten(self.arrays)
         # A solver that retries in float64 casts its arguments, but a model has its own way.
-        model = structure.unflatten(
-            (row_at(leaf, time) if varies else leaf).astype(own)
-            for leaf, varies, own in zip(leaves, self.varies, self.dtypes, strict=True)
+        model = jax.tree.unflatten(
+            structure,
+            [
+                (row_at(leaf, time) if varies else leaf).astype(own)
+                for leaf, varies, own in zip(leaves, self.varies, self.dtypes, strict=True)
+            ],
         )
         return model.widened() if dtype == np.float64 else model
 
@@ -103,6 +106,6 @@ def read_stages(models: MDP | Sequence[MDP]) -> tuple[MDP, Stages | None]:
                 return leaf
             return adopt(namespace(on_host(leaf)).moveaxis(on_host(leaf), 0, rank - 1))
 
-        arrays = structure.unflatten(map(time_last, leaves, varies))
+        arrays = jax.tree.unflatten(structure, map(time_last, leaves, varies))
         dtypes = tuple(leaf.dtype.name for leaf in leaves)
         return stacked[-1], Stages(arrays, names, varies, dtypes, len(models))
