@@ -171,6 +171,14 @@ def test_one_gain_although_the_episode_could_end():
     np.testing.assert_allclose([solution.gain, *solution.gains], [3, 3, 0])
 
 
+@pytest.mark.slow
+def test_a_better_class_that_takes_1e14_steps_to_reach():
+    transitions = np.array([[[1 - 1e-14, 1e-14, 0], [0, 0, 1]], [[0, 1, 0]] * 2, [[0, 0, 1]] * 2])
+    solution = jaxdp.relative_value_iteration(jaxdp.DenseMDP(transitions, [[0, 9], [2, 2], [1, 1]]))
+    assert abs(solution.gains - [2, 2, 1]).max() <= solution.error_bound <= 1e-6
+    assert solution.policy[0] == 0
+
+
 def test_bad_durations():
     mdp = two_states([[0, 1], [1, 0]], [0, 2])
     with pytest.raises(ValueError, match="state 1, action 0 is 0; durations must be positive"):

@@ -107,7 +107,8 @@ class RelativeValueIteration(Algorithm):
         scale = iterate.common.reward_scale
         # Two parts share the tolerance, and `_one_gain` may double their bound.
         tol = settings.tolerance(scale, 0 * scale, process.dtype) / 5
-        parts = Settings(tol, settings.max_iterations)
+        # Under vmap, the members that do not want this run it too.
+        parts = Settings(tol, jnp.where(iterate.wanted, settings.max_iterations, 1))
 
         def solve(_: Gains) -> Gains:
             return solve_by_classes(process, steps.clock, parts)

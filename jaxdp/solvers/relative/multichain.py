@@ -16,7 +16,14 @@ from jax import Array, lax
 
 from jaxdp.bellman.bounds import ranges
 from jaxdp.chains.correction import Correction
-from jaxdp.chains.graph import free_components, highest_next
+from jaxdp.chains.graph import (
+    NEVER,
+    approach,
+    fixed_point,
+    free_components,
+    highest_next,
+    sure_distances,
+)
 from jaxdp.loop import Context, Settings, run_to_end
 from jaxdp.solution import Status
 from jaxdp.solvers.relative.altered import Changes, altered
@@ -78,26 +85,49 @@ def solve_by_classes(process: Process, clock: Clock, settings: Settings) -> Gain
     staying = run_to_end(
         ImplicitSteps(Clock.of(components, clock.durations), label), components, settings
     )
-    own = staying.gains
-    assert own is not None
+    assert staying.gains is not None
+    own = jnp.nan_to_num(staying.gains)  # or a search would never end
+    best, distance, towards = _best_within_reach(process, jnp.where(passing, -np.inf, own))
+    sure = distance != NEVER
+    own = jnp.where(sure, best, own)
 
-    moving = run_to_end(Fastest(), _paying_differences(process, own, inside), settings)
+    moving = run_to_end(Fastest(), _paying_differences(process, own, inside, sure), settings)
     gains = own + moving.values
-    leaves = ~pairs.choose(inside, moving.policy, False)
-    stays = ~gather(leaves.at[label].max(leaves), label)
-    policy = jnp.where(stays, staying.policy, moving.policy)
+    policy = jnp.where(sure & (distance > 0), towards, moving.policy)
+    leaves = jnp.where(sure, distance > 0, ~pairs.choose(inside, policy, False))
+    stays = ~passing & ~gather(leaves.at[label].max(leaves), label)
+    policy = jnp.where(stays, staying.policy, policy)
     values = _bias(process, clock, policy, gains, stays, staying.values, settings.tol)
     limited = (staying.status == Status.MAX_ITERATIONS) | (moving.status == Status.MAX_ITERATIONS)
     return Gains(values, policy, gains, staying.error_bound + moving.error_bound, limited)
 
 
-def _paying_differences(process: Process, gains: Array, inside: Array) -> Process:
-    def differences(block: Block, own: Array, inside: Array) -> Array:
-        paid = jnp.where(inside, 0, block.expect(gains) - block.pairs.spread(own))
+def _best_within_reach(process: Process, gains: Array) -> tuple[Array, Array, Array]:
+    """The best of the ``gains`` that each state can reach, and a way that is sure to, if any.
+
+    The way is given by `sure_distances` and actions. It settles most states exactly, however many
+    steps they take to arrive.
+    """
+    gains = process.zero_terminal(gains)
+    best = fixed_point(lambda marks: highest_next(process, None, marks, at_end=0), gains)
+
+    def keeping(block: Block, own: Array) -> Array:
+        own = block.pairs.spread(own)
+        keeps = (block.rewards != -np.inf) & (-block.highest(-best) >= own)
+        return keeps if block.leaks is None else keeps & (~block.leaks | (own == 0))
+
+    distance, safe = sure_distances(process, process.map_blocks(keeping, best), gains == best)
+    return best, distance, approach(process, safe, distance)
+
+
+def _paying_differences(process: Process, gains: Array, inside: Array, settled: Array) -> Process:
+    def differences(block: Block, own: Array, free: Array) -> Array:
+        paid = jnp.where(free, 0, block.expect(gains) - block.pairs.spread(own))
         return jnp.where(block.rewards == -np.inf, -np.inf, paid)
 
+    rewards = process.map_blocks(differences, gains, inside | process.pairs.spread(settled))
     constants = dataclasses.replace(process.constants, cancellation=2 * norm(gains), averaged=True)
-    return altered(process, Changes(process.map_blocks(differences, gains, inside)), constants)
+    return altered(process, Changes(rewards, terminal=settled), constants)
 
 
 def _bias(
