@@ -131,7 +131,7 @@ def test_rate_zero_gives_the_total_until_the_end():
 
 
 def test_shares_of_time():
-    mdp = jaxdp.from_rates(MACHINE, EARNINGS).uniformised()
+    mdp = jaxdp.from_rates(MACHINE, EARNINGS, 0.05)
     np.testing.assert_allclose(jaxdp.stationary_distribution(mdp, [0, 0]), [0.8, 0.2], atol=1e-6)
 
 

@@ -3,7 +3,8 @@
 Each time runs from the rates to the gain per unit of time, within 1e-6. The alternatives are
 written with SciPy: relative value iteration on the uniformised model, and policy iteration with a
 sparse factorisation. Neither proves its answer for a model with several closed classes, where the
-alternative is the multichain linear program in HiGHS. Each is stopped after three seconds.
+alternative is the multichain linear program in HiGHS. It and value iteration are stopped after
+three seconds.
 """
 
 import time
