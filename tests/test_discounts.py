@@ -72,6 +72,7 @@ def test_other_questions():
     assert_proved(jaxdp.evaluate_policy(mdp, uniform), visits @ case.rewards.mean(1))
 
     assert_allclose(jaxdp.occupancy(mdp, uniform, 0), visits[0], atol=1e-6)
+    assert_allclose(jaxdp.successor_representation(mdp, uniform), visits, atol=1e-12)
 
     values, soft = np.zeros(S), np.zeros(S)
     for _ in range(5):

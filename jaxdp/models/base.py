@@ -371,7 +371,9 @@ class MDP(abc.ABC):
             raise ValueError("this model has no batch axes")
         leaves, structure = jax.tree.flatten(self)
         owns = map(batch_part, leaves, self.member_axes())
-        return structure.unflatten(0 if len(own) == len(shape) else None for own in owns)
+        return jax.tree.unflatten(
+            structure, [0 if len(own) == len(shape) else None for own in owns]
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As NumPy arrays: JAX would unpickle its own float64 as float32 while x64 is off.

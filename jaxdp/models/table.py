@@ -278,7 +278,10 @@ class TableMDP(MDP):
                 chances, paid = (on_host(x) for x in self._outcome_tables()[1:])
                 rewards = xp.where((chances > 0) & ~xp.isfinite(paid), paid, 0).sum(-1)
             rewards = pairs.from_table(rewards)
-        check_usable(rewards, *fields[1:], explain, pairs=pairs, minimize=self.minimize)
+        _, kinds, terminal, feasible = fields
+        check_usable(
+            rewards, kinds, terminal, feasible, explain, pairs=pairs, minimize=self.minimize
+        )
 
     def _outcome_tables(self) -> tuple[Array, Array, Array]:
         """Successors, probabilities and rewards; the last are ``[..., S, A, K]`` if by outcome."""

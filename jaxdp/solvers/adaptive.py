@@ -42,6 +42,9 @@ _GLANCE, _SHALLOW, _DEEP = 1 / 4, 1 / 20, 1e-4  # by how much one evaluation shr
 _SHORT_RUN, _LONG_RUN = 32, 512  # sweeps between two improvements
 _KRYLOV_STEPS = 32
 _SEARCH_COST = 16  # the most that goes between two full backups, in backups
+# The share of the possible gain that a search may miss. Unordered actions fail the first test.
+# Later, the values on a grid have small bumps, which cost the search little.
+_MISSED_AT_FIRST, _MISSED_LATER = 0.05, 0.5
 
 
 def solve(mdp: MDP, **options: Unpack[Options]) -> Solution:
@@ -72,10 +75,10 @@ class Course(NamedTuple):
     settled: Array  # the last improvement added little to the residual
     turn: Array  # slow steps so far
     retry_at: Array  # the turn from which BiCGStab may try again
+    searches: Array  # rule 5 has not been found wanting
     wants_krylov: Array = np.False_
     wants_lu: Array = np.False_
     solved: Array = np.False_  # one of the two has just evaluated the policy
-    searches: Array = np.True_
     krylov_rate: Array = np.float32(1)  # of its last try, for the cost of one sweep
 
 
@@ -97,8 +100,8 @@ class Adaptive(Algorithm):
         # The rate of a random chain with rows this long.
         rate = (1.1 / jnp.sqrt(jnp.float32(process.constants.terms))).clip(0.01, 0.7)
         guessed = search.may_pay(process) and context.settings.start is None
-        first = _guess(context) if guessed else Improvement.first(context)
-        return Course(first, rate, _short_run(process), np.False_, zero, zero)
+        first, searches = _guess(context) if guessed else (Improvement.first(context), np.True_)
+        return Course(first, rate, _short_run(process), np.False_, zero, zero, searches)
 
     def needs_fallback(self, iterate: Course) -> Array:
         return iterate.wants_krylov | iterate.wants_lu
@@ -202,19 +205,21 @@ def _sweep_and_improve(context: Context, iterate: Course, enough: Array) -> tupl
     return improved._replace(turn=jnp.where(restart, 1, improved.turn)), done.sweeps
 
 
-def _guess(context: Context) -> Improvement:
-    """`Improvement.first` by rule 5, if that finds good actions. Its proof is void."""
+def _guess(context: Context) -> tuple[Improvement, Array]:
+    """`Improvement.first` by rule 5, whose proof is void, and whether that rule is thorough."""
     process = context.process
     zeros, lowest = (jnp.zeros(process.num_states, x) for x in (process.dtype, np.int32))
-    best, policy, first = search.nearby(process, zeros, lowest, np.int32(process.num_actions // 2))
-    good = jnp.isfinite(best).all() & search.is_thorough(process, zeros, first, best)
+    best, policy, first = search.nearby(process, zeros, lowest, np.int32(process.num_actions - 1))
+    thorough = search.is_thorough(process, zeros, first, best, _MISSED_AT_FIRST)
+    good = jnp.isfinite(best).all() & thorough
     best, policy = run_if(~good, lambda _: greedy(process, None), (best, policy))
-    return Improvement.of(context, zeros, best, policy)
+    return Improvement.of(context, zeros, best, policy), thorough
 
 
 def _search(context: Context, start: Course) -> tuple[Course, Array]:
     """Rule 5, and its cost in sweeps. The result's proof is void until a full backup follows."""
     process = context.process
+    whole = np.int32(process.num_actions - 1)
 
     def promising(carry: tuple[Course, Array, Array]) -> Array:
         iterate, _, spent = carry
@@ -231,12 +236,14 @@ def _search(context: Context, start: Course) -> tuple[Course, Array]:
         values = old.corrected(context, done.x)
         best, policy, first = search.nearby(process, values, old.policy, reach)
         iterate = _advanced(context, iterate, done, Improvement.of(context, values, best, policy))
-        iterate = iterate._replace(searches=search.is_thorough(process, values, first, best))
-        moved = abs(policy - old.policy).max()
-        return iterate, moved + 1, spent + done.sweeps + search.tries(reach)
+        thorough = search.is_thorough(process, values, first, best, _MISSED_LATER)
+        return (
+            iterate._replace(searches=thorough | (reach < whole)),
+            jnp.where(thorough, abs(policy - old.policy).max() + 1, whole),
+            spent + done.sweeps + search.tries(reach),
+        )
 
-    carry = start, np.int32(process.num_actions // 2), np.int32(0)
-    iterate, _, spent = lax.while_loop(promising, improve, carry)
+    iterate, _, spent = lax.while_loop(promising, improve, (start, whole, np.int32(0)))
     return iterate, spent
 
 

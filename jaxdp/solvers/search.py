@@ -52,11 +52,11 @@ def nearby(process: Process, values: Array, policy: Array, reach: Array) -> tupl
     return *lax.fori_loop(np.int32(0), 2 * halvings, attempt, (first, policy)), first
 
 
-def is_thorough(process: Process, values: Array, first: Array, best: Array) -> Array:
-    """Whether, in a sample of the states, `nearby` gained most of what all actions would."""
+def is_thorough(process: Process, values: Array, first: Array, best: Array, share: float) -> Array:
+    """Whether, in a sample of the states, `nearby` missed at most this share of the gain."""
     spaced = np.arange(1, _SAMPLE + 1) * (5**0.5 - 1) / 2 % 1  # in step with no grid
     states = jnp.asarray(spaced * process.num_states, np.int32)
     q = process.block(states).lookahead(values, process.constants.discount)
     top, first, best = fused_max(q), gather(first, states), gather(best, states)
     noise = 16 * np.finfo(top.dtype).eps * abs(top).sum()
-    return (top - best).sum() <= (top - first).sum() / 2 + noise
+    return (top - best).sum() <= share * (top - first).sum() + noise

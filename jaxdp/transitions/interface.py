@@ -31,8 +31,8 @@ Operator = Callable[[Array], Array]
 class Costs(NamedTuple):
     """Roughly, in gathered entries."""
 
-    backup: float
-    propagation: float  # applying one policy's `Transitions.propagator`
+    backup: Any  # a number, which a process may know only when it runs
+    propagation: Any  # applying one policy's `Transitions.propagator`
 
 
 class Transitions(abc.ABC):
@@ -55,9 +55,12 @@ class Transitions(abc.ABC):
         if sizes.keys() >= set("SAK"):
             return sizes["S"], sizes["A"], sizes["K"]
         leaves, structure = jax.tree.flatten(self)
-        member = structure.unflatten(
-            jax.ShapeDtypeStruct(leaf.shape[leaf.ndim - len(names) :], leaf.dtype)
-            for leaf, names in zip(leaves, member_axes(self), strict=True)
+        member = jax.tree.unflatten(
+            structure,
+            [
+                jax.ShapeDtypeStruct(leaf.shape[leaf.ndim - len(names) :], leaf.dtype)
+                for leaf, names in zip(leaves, member_axes(self), strict=True)
+            ],
         )
         return jax.eval_shape(type(self).outcomes, member)[1].shape
 
@@ -194,7 +197,8 @@ class Mixed(Transitions):
     def outcomes(self) -> tuple[Array, Array]:
         successors, probabilities = self.parts.outcomes()
         weights = self.parts.pairs.to_table(self.weights, 0)[..., None]
-        return tuple(x.reshape(len(x), 1, -1) for x in (successors, weights * probabilities))
+        shape = len(successors), 1, -1
+        return successors.reshape(shape), (weights * probabilities).reshape(shape)
 
     @property
     def table_shape(self) -> tuple[int, ...]:

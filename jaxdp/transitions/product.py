@@ -267,7 +267,8 @@ class Product(Transitions):
     def propagator(self, weights: Array, dtype: Any) -> Operator:
         choices, factors = self.choices, cast(self.shocks, dtype).factors
         while isinstance(choices, Scaled):
-            choices, weights = choices.parts, weights * choices.factors[:, 0]
+            weights = weights * choices.factors[:, 0]
+            choices = choices.parts
         # One policy may reach only a few of the post-decision states.
         count = self.shocks.followed(choices.costs.backup) if isinstance(choices, Padded) else 0
         if count:
