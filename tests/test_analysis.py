@@ -208,6 +208,13 @@ def test_matrices_of_a_policy():
         jaxdp.transition_matrix(walk(10**6, 0.5)[0], np.zeros(10**6, int))
 
 
+def test_a_step_in_continuous_time_is_one_event():
+    mdp = jaxdp.from_rates(np.array([[[0, 1.0]], [[4, 0]]]), np.zeros((2, 1)), 0.0)
+    np.testing.assert_allclose(jaxdp.transition_matrix(mdp, [0, 0]), [[0, 1], [1, 0]])
+    np.testing.assert_allclose(occupancy(mdp, [[0, 0]], 0, by_stage=True), np.eye(2))
+    np.testing.assert_allclose(stationary_distribution(mdp, [0, 0]), [0.8, 0.2])
+
+
 def test_policies_and_starts_by_label():
     """Labels that are also positions, tuples as labels, and a terminal state with no choice."""
     columns = ["state", "action", "next_state", "probability", "reward"]

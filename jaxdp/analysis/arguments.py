@@ -76,6 +76,11 @@ def start_distribution(mdp: MDP, start: Any) -> Array:
     return (start[..., None] == np.arange(mdp.num_states)).astype(mdp.dtype)
 
 
+def without_discounts(mdp: MDP) -> MDP:
+    """The model with plain probabilities in its rows, if discounts that vary were folded in."""
+    return mdp.with_one_discount() if mdp.discount_per else mdp
+
+
 def read_seed(seed: Any) -> Array:
     """Integers or JAX keys ``[...]``, as the data of keys ``[..., 2]``."""
     if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):

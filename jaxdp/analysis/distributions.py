@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.analysis.arguments import is_sound, read_start, start_axes
+from jaxdp.analysis.arguments import is_sound, read_start, start_axes, without_discounts
 from jaxdp.analysis.balance import Balance, Found, Occupancy, Stationary, is_met, tangents
 from jaxdp.arrays import Array, ArrayLike, is_traced, on_cpu, precision_of, tracing
 from jaxdp.axes import axes, pytree, static
@@ -67,7 +67,7 @@ def occupancy(
     task = _ByStage(stages, plan, start, bool(per_action))
     width = mdp.dtype.itemsize * (mdp.num_actions if per_action else 1)
     arguments.check_rows_fit("the distributions", mdp, task, plan.length + 1, width)
-    return map_members(task, mdp.with_one_discount())
+    return map_members(task, without_discounts(mdp))
 
 
 def stationary_distribution(
@@ -165,7 +165,7 @@ class _ByStage:
         # Without the checkpoint, a gradient would store a table's worth of data for every stage.
         @jax.checkpoint
         def later(carry: tuple[Array, Array], time: Array) -> tuple[Any, tuple[Array, Array]]:
-            own = self.stages.at(time).with_one_discount() if self.stages else mdp
+            own = without_discounts(self.stages.at(time)) if self.stages else mdp
             chain = Chain(
                 own.differentiable_process() if self.stages else shared, self.plan.at(time)
             )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.analysis.arguments import is_sound
+from jaxdp.analysis.arguments import is_sound, without_discounts
 from jaxdp.arrays import Array
 from jaxdp.axes import axes, pytree, static
 from jaxdp.bellman.backup import finite
@@ -41,7 +41,7 @@ def transition_matrix(mdp: MDP, policy: Any) -> Array:
     """
     task = _Moves(arguments.policy(mdp, "policy", policy), discounted=False)
     arguments.check_rows_fit("the matrix", mdp, task, mdp.num_states, mdp.dtype.itemsize)
-    return map_members(task, mdp.with_one_discount())
+    return map_members(task, without_discounts(mdp))
 
 
 def successor_representation(mdp: MDP, policy: Any) -> Array:
