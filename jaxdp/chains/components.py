@@ -38,6 +38,12 @@ def pointers(counts: np.ndarray) -> np.ndarray:
     return starts
 
 
+def runs(firsts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ranges from ``firsts`` up to ``ends`` in one array, and its `pointers`."""
+    starts = pointers(ends - firsts)
+    return np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], ends - firsts), starts
+
+
 def owners_of(starts: np.ndarray) -> np.ndarray:
     """The run that each element belongs to."""
     return np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
@@ -99,9 +105,7 @@ class Graph:
 
     def pairs_of(self, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The pairs of these states in turn, and where each state's begin among them."""
-        counts = self.starts[states + 1] - self.starts[states]
-        starts = pointers(counts)
-        return np.arange(starts[-1]) + np.repeat(self.starts[states] - starts[:-1], counts), starts
+        return runs(self.starts.take(states), self.starts.take(states + 1))
 
     def adjacency(self) -> csr_array:
         """``[S, S]``, sharing this graph's arrays."""

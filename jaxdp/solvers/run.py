@@ -21,7 +21,7 @@ from jaxdp.runtime.solving import solve_from_host, solve_traced
 from jaxdp.solution import Solution
 from jaxdp.solvers import arguments
 from jaxdp.solvers.derivatives import with_derivative
-from jaxdp.solvers.ordered.routing import solve_along_graph
+from jaxdp.solvers.ordered.routing import solve_along_graph, solve_banded
 
 # The fields that are costs if the model's rewards are.
 _SIGNED = "values", "q", "gain", "gains", "history"
@@ -54,9 +54,14 @@ def _solve(options: Options, mdp: MDP, problem: Problem) -> Solution:
     on_cpu = not like_accelerator(device.platform)
 
     def solve(batch: Batch, options: Options = options) -> Solution:
+        if not is_concrete(batch):
+            return loop(batch, options)
+        solution = solve_along_graph(batch, options, solve)
+        solution = solution or (solve_banded(batch, options, loop) if on_cpu else None)
+        return solution or loop(batch, options)
+
+    def loop(batch: Batch, options: Options) -> Solution:
         mdp, problem = batch.operands
-        if is_concrete(batch) and (solution := solve_along_graph(batch, options, solve)):
-            return solution
         if problem.settings.rtol is not None:
             raise ValueError(
                 "rtol needs solve, evaluate_policy, reach_probability or shortest_path, called "

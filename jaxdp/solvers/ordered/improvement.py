@@ -22,7 +22,6 @@ from jaxdp.solvers.ordered.sweeps import EPSILON, Buffers, Rule, rounding, sweep
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_SWEEPS = 16  # between evaluations, each of which costs about as much
 _PATIENCE = 3  # evaluations in a row that improve nothing
 _WORK = 10**9  # entries that capped sweeps may read: some seconds
 
@@ -49,7 +48,9 @@ def improve(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
     live = order[~graph.terminal.take(order)]
     yield
     model = Buffers.of(graph, *grouped(strong_components(graph), live))
-    live, plain = np.sort(live), dataclasses.replace(rule, sweeps=_SWEEPS, capped=False)
+    # An evaluation costs about as much as these sweeps: elimination fills a large model more.
+    sweeps = int(np.clip(len(live) ** 0.5 / 10, 16, 64))
+    live, plain = np.sort(live), dataclasses.replace(rule, sweeps=sweeps, capped=False)
     # Following the upper values proves both sides at once, but their bonus rewards dawdling.
     side, best, futile = 0 if rule.capped else 1, np.full(graph.size, -np.inf), 0
     with contextlib.suppress(TimeoutError):

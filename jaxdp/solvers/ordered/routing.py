@@ -1,5 +1,6 @@
 """Which concrete problems are solved along their graph, and solving their members in turn."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -12,11 +13,16 @@ from jaxdp.models.base import MDP
 from jaxdp.models.function import FunctionMDP
 from jaxdp.models.table import TableMDP
 from jaxdp.runtime.batch import Batch, store_rows
+from jaxdp.runtime.checkpoint import Checkpoint, fingerprint
 from jaxdp.runtime.options import Options
+from jaxdp.runtime.placement import Placement, outside_any_mesh, read_devices
 from jaxdp.runtime.progress import Deadline, ProgressBar
 from jaxdp.solution import Solution, Status
+from jaxdp.solvers.ordered.banded import estimate
+from jaxdp.solvers.ordered.members import in_turn
 from jaxdp.solvers.ordered.reading import actions_of, read
 from jaxdp.solvers.ordered.solving import Tolerance, solve
+from jaxdp.solvers.ordered.spread import is_deep, looks_thin, spreads_widely
 from jaxdp.solvers.undiscounted import Fastest, Modified, Sweeping, Undiscounted
 from jaxdp.solvers.undiscounted.reaching import Reaching
 from jaxdp.solvers.wrappers import Following
@@ -34,6 +40,10 @@ _LONG_ROW, _FEW_ENTRIES = 64, 1 << 20
 # A function model's table would take about five gigabytes beyond this.
 _MOST_ENTRIES = 50_000_000
 _MOST_STORED = 1 << 28  # so that 32 bits can number the padded entries
+# With fewer states, or fewer steps in an episode, the loop takes a few milliseconds in any case.
+_SMALL, _SHORT = 1000, 500
+# The loop searches the graph in one piece of work, with a pass over all entries for each move.
+_LONG_SEARCH = 200_000_000
 
 
 def solve_along_graph(
@@ -41,48 +51,105 @@ def solve_along_graph(
 ) -> Solution | None:
     """None if the loop should solve this batch. ``otherwise`` solves its discounted members."""
     mdp, problem = batch.operands
-    if any(len(getattr(x, "devices", tuple)()) > 1 for x in batch.leaves):
-        return None
     if problem.settings.rtol is not None:
         chosen, pays = np.ones(batch.size, bool), _unwrapped(problem.algorithm).name == "solve"
     elif pays := mdp.maybe_undiscounted:
         problem = Problem(problem.algorithm.undiscounted() or problem.algorithm, problem.settings)
         chosen = np.broadcast_to(np.asarray(mdp._complement) == 0, batch.shape).ravel()
         pays = chosen.any() and _pays(mdp, problem, batch.size, options)
-    if not (pays and _can_list(mdp, options)):
+    if not (pays and _can_list(batch)):
         return None
-    deadline = Deadline(options.get("time_limit"))
-    listed = jax.tree.map(np.asarray, Batch.of(mdp.to_sparse(), problem))
-    solutions: list[Solution] = []
-    with ProgressBar(options.get("progress"), "members", int(chosen.sum())) as bar:
+    deadline, sparse = Deadline(options.get("time_limit")), mdp.to_sparse()
+    asked_for = problem.settings.rtol is not None
+    # Such a model is one component, which vectorised sweeps solve in a few passes.
+    if not asked_for and mdp.num_states > _SMALL and spreads_widely(sparse):
+        return None
+    if _wants_driver(options) and (
+        asked_for or not chosen.all() or not is_deep(sparse, _LONG_SEARCH // sparse.sweep_entries)
+    ):
+        return None
+    listed = jax.tree.map(np.asarray, Batch.of(sparse, problem))
+    path, numbers = options.get("checkpoint"), np.flatnonzero(chosen)
+    checkpoint = None if path is None else Checkpoint(path, ("solver checkpoint",))
+    job = fingerprint(*batch.operands) if checkpoint else ""
 
-        def out_of_time() -> bool:
-            bar.show(len(solutions))
-            return deadline.passed
+    def solve_member(number: int, out_of_time: Callable[[], bool]) -> Solution | None:
+        return _solve_member(*listed.take(number).operands, out_of_time)
 
-        for number in np.flatnonzero(chosen).tolist():
-            if (found := _solve_member(*listed.take(number).operands, out_of_time)) is None:
-                return None
-            solutions.append(found)
-        bar.show(len(solutions))
-    table = jax.tree.map(lambda *members: np.stack(members), *solutions)
+    with ProgressBar(options.get("progress"), "members", len(numbers)) as bar:
+        if (table := in_turn(solve_member, numbers, bar, deadline, checkpoint, job)) is None:
+            return None
+    if devices := read_devices(options.get("devices")):
+        with outside_any_mesh():
+            placement = Placement.of(batch, devices)
+            return placement.over_states(placement.gathered(table))
     if len(others := np.flatnonzero(~chosen)):
         mdp, problem = jax.tree.map(adopt, jax.tree.map(np.asarray, batch).take(others)).operands
-        left = None if options.get("time_limit") is None else deadline.remaining
-        rest = otherwise(
-            Batch.of(mdp._with(maybe_undiscounted=False), problem), options | {"time_limit": left}
-        )
-        table = store_rows(None, batch.size, np.flatnonzero(chosen), table)
+        discounted = Batch.of(mdp._with(maybe_undiscounted=False), problem)
+        rest = otherwise(discounted, _with_rest(options, deadline))
+        table = store_rows(None, batch.size, numbers, table)
         table = store_rows(table, batch.size, others, rest)
     return jax.tree.map(lambda x: x.reshape((*batch.shape, *x.shape[1:])), table)
+
+
+def solve_banded(
+    batch: Batch, options: Options, loop: Callable[[Batch, Options], Solution]
+) -> Solution | None:
+    """For a discounted model that sweeps would be slow on: the ``loop``, from nearly its answer."""
+    mdp, problem = batch.operands
+    method, settings = _unwrapped(problem.algorithm), problem.settings
+    if mdp.num_states <= _SMALL or batch.size > _FEW_MEMBERS or mdp.maybe_undiscounted:
+        return None
+    guides = settings.start, options.get("max_iterations"), getattr(method, "initial_policy", None)
+    if method.name not in ("solve", "policy_iteration") or any(x is not None for x in guides):
+        return None
+    if np.max(np.asarray(mdp._complement)) * _SHORT > 1 or _wants_driver(options):
+        return None
+    if not (_can_list(batch) and looks_thin(mdp)):
+        return None
+    # Where episodes end, the discount says little about how many sweeps it takes.
+    if problem.algorithm.name == "solve" and (mdp.episodic or mdp._terminal is not None):
+        return None
+    deadline, found = Deadline(options.get("time_limit")), []
+    listed = jax.tree.map(np.asarray, Batch.of(mdp.to_sparse(), problem))
+    for number in range(batch.size):
+        member, asked = listed.take(number).operands
+        reading = read(member, getattr(asked.algorithm, "policy", None), True)
+        with np.errstate(all="ignore"):
+            # Sweeps may need many times as long as an episode lasts.
+            patience = 0.15 / member._complement if method.name == "solve" else None
+            found.append(reading and estimate(reading.graph, patience, lambda: deadline.passed))
+        if found[-1] is None or deadline.passed:
+            break
+    options = _with_rest(options, deadline)
+    if None in found or len(found) < batch.size:
+        return loop(batch, options)
+    values, counts = (np.reshape(x, (*batch.shape, -1)) for x in zip(*found, strict=True))
+    settings = dataclasses.replace(settings, initial_values=values[..., :-1].astype(mdp.dtype))
+    solution = loop(Batch.of(mdp, Problem(problem.algorithm, settings)), options)
+    # The loop's first iteration repeats the last one here.
+    counts = np.asarray(solution.iterations) + counts[..., 0].astype(np.int32) - 1
+    return solution.replace(iterations=counts)
+
+
+def _with_rest(options: Options, deadline: Deadline) -> Options:
+    left = None if options.get("time_limit") is None else deadline.remaining
+    return options | {"time_limit": left}
 
 
 def _unwrapped(algorithm: Algorithm) -> Algorithm:
     return algorithm.inner if isinstance(algorithm, Following | Reaching) else algorithm
 
 
-def _can_list(mdp: MDP, options: Options) -> bool:
-    if _host() is None or any(options.get(x) is not None for x in ("checkpoint", "devices")):
+def _wants_driver(options: Options) -> bool:
+    return any(options.get(x) is not None for x in ("checkpoint", "devices"))
+
+
+def _can_list(batch: Batch) -> bool:
+    mdp = batch.mdp
+    if any(len(getattr(x, "devices", tuple)()) > 1 for x in batch.leaves):
+        return False
+    if _host() is None:
         return False
     if any(getattr(mdp, name, None) is not None for name in ("then", "discount_per")):
         return False
