@@ -117,13 +117,17 @@ def strong_components(graph: Graph) -> np.ndarray:
     """``[S]``: each state's strongly connected component. No move leads to a higher number."""
     from scipy.sparse.csgraph import connected_components
 
-    adjacency = graph.adjacency().copy()
+    # Models are mostly numbered outwards from their start. A search from the last state back then
+    # finds components nearly in the order in which they lie in memory.
+    moves, size = graph.moves, graph.size
+    starts = moves.nnz - moves.indptr.take(graph.starts[::-1])
+    adjacency = sparse(np.ones(moves.nnz), size - 1 - moves.indices[::-1], starts, size)
     adjacency.sum_duplicates()  # older versions of SciPy never return otherwise
     labels = connected_components(adjacency, connection="strong")[1]
     # Tarjan's algorithm finds them in this order, but SciPy does not promise to keep it.
     if (labels.take(adjacency.indices) > np.repeat(labels, np.diff(adjacency.indptr))).any():
         raise RuntimeError("This version of SciPy does not number components successors first.")
-    return labels
+    return labels[::-1].copy()
 
 
 def grouped(labels: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -83,24 +83,26 @@ def store(listing: Listing, all_pairs: bool = False, columns: Any = None) -> Sto
     *batch, _, _ = listing.shape
     members = math.prod(batch)
     pairs, places = _layout(listing, all_pairs, columns)
-    lengths = np.zeros((members, math.prod(pairs.shape)), np.int64)
+    lengths = np.zeros((members, math.prod(pairs.shape)), np.int32)
     lengths.reshape(-1)[places] = listing.lengths
     width = _best_width(lengths.ravel())
     single = width >= lengths.max()
-    groups = np.ones_like(lengths) if single else -(-lengths // width)
-    ends = np.cumsum(groups, 1)
-    count = int(ends[:, -1].max())
-    gaps = groups * width - lengths
-    gaps[:, -1] += (count - ends[:, -1]) * width  # members with fewer entries
-    runs = np.stack([lengths.ravel(), gaps.ravel()], -1).ravel()
-    filled = np.repeat(np.tile([True, False], lengths.size), runs) if gaps.any() else slice(None)
+    groups = np.broadcast_to(1, lengths.shape) if single else (lengths + (width - 1)) // width
+    count, filled = lengths.shape[1], slice(None)
+    if not single:
+        ends = np.cumsum(groups, 1)
+        count = int(ends[:, -1].max())
+    if has_gaps := members * count * width > len(listing.successors):
+        firsts = places if single else (ends - groups + count * np.c_[:members]).take(places)
+        shifts = firsts * width + listing.lengths - np.cumsum(listing.lengths)
+        filled = np.repeat(shifts, listing.lengths) + np.arange(len(listing.successors))
     rectangular = single and not isinstance(pairs, ListedPairs)
 
     def spread(entries: np.ndarray | None) -> Any:
         if entries is None:
             return None
         table = empty((members * count * width,), entries.dtype)
-        if gaps.any():
+        if has_gaps:
             table[:] = 0
         table[filled] = entries
         return table.reshape(*batch, *(pairs.shape if rectangular else [count]), width)

@@ -136,7 +136,7 @@ def _solve_in_order(graph: Graph, values: np.ndarray, rule: Rule) -> Work[Outcom
     bounds, choices = (
         np.broadcast_to(x[:, None], (len(x), 2)) for x in (values, graph.starts[:-1])
     )
-    component, proved = 0, True
+    starts, component, proved = model.component_starts[: model.components + 1], 0, True
     with contextlib.suppress(TimeoutError):
         while (proved or rule.capped) and (proved or bounds.max() < np.inf):
             bounds, choices, cursor = yield from sweep(model, plain, bounds, choices, component)
@@ -144,7 +144,7 @@ def _solve_in_order(graph: Graph, values: np.ndarray, rule: Rule) -> Work[Outcom
                 return Outcome(bounds, choices[:, 0], proved)
             begin = starts[cursor.component]
             reach = np.searchsorted(starts, begin + max(_WINDOW, int(_SHARE * graph.size)))
-            cyclic = np.flatnonzero(np.diff(starts[cursor.component : reach]) > 1)
+            cyclic = np.flatnonzero(model.cyclic[cursor.component : reach - 1])
             component = int(cursor.component + 1 + cyclic.max(initial=0))
             states = np.sort(order[begin : starts[component]])
             window, pairs, outside = _window(graph, states)

@@ -22,6 +22,7 @@ from jaxdp.chains.scalar import as_one, at, capacities, loop, padded, put, repea
 EPSILON, TINY, HUGE = (float(getattr(np.finfo(float), name)) for name in ("eps", "tiny", "max"))
 LARGEST = 1e288  # of a value whose products cannot overflow, even with scaled probabilities
 _SLICE = 1 << 24  # entries read in one call: about a tenth of a second
+_RUN = 1 << 14  # the most acyclic states between two chances to end a slice
 # Policy iteration is quicker than sweeps whose change, after a start, does not fall at this rate.
 _START, _RATE = 16, 0.88
 _LEAP = 1e-12  # of a capped value beyond what it needs, so that it seldom has to rise again
@@ -67,7 +68,8 @@ class Buffers(NamedTuple):
     probabilities: np.ndarray
     rewards: np.ndarray
     order: np.ndarray
-    component_starts: np.ndarray
+    component_starts: np.ndarray  # states in a row that lie on no cycle count as one component
+    cyclic: np.ndarray
     components: int
     unit: float  # probabilities and rewards are multiples of this
 
@@ -79,6 +81,10 @@ class Buffers(NamedTuple):
             unit = 2.0**-64  # XLA reads subnormal numbers as 0
             probabilities, rewards = probabilities / unit, rewards / unit
         states, entries = capacities(graph.size, moves.nnz)
+        cyclic, kept = np.diff(starts) > 1, np.ones(len(starts), bool)
+        kept[1:-1] = cyclic[1:] | cyclic[:-1]
+        kept[::_RUN] = True
+        starts, cyclic = starts[kept], cyclic[kept[:-1]]
         return cls(
             padded(graph.starts, states, np.int32),
             padded(moves.indptr, entries, np.int32),
@@ -87,6 +93,7 @@ class Buffers(NamedTuple):
             padded(rewards, entries, np.float64),
             padded(order, states, np.int32),
             padded(starts, states, np.int32),
+            padded(cyclic, states, np.bool_),
             len(starts) - 1,
             unit,
         )
@@ -208,7 +215,7 @@ def _advance(
     def sweep_once(carry: tuple) -> tuple:
         bounds, choices, cursor, pace, work = carry
         begin, end = (at(model.component_starts, cursor.component + side) for side in (0, 1))
-        back_up = functools.partial(_back_up, model, rule, end - begin > 1)
+        back_up = functools.partial(_back_up, model, rule, at(model.cyclic, cursor.component))
         start = bounds, choices, np.float64(0), np.float64(0), work
         bounds, choices, fall, rise, work = loop(begin, end, back_up, start)
         change, sweeps = _larger(fall, rise), cursor.sweeps + 1
