@@ -181,3 +181,30 @@ def test_goals_in_continuous_time():
     mdp = jaxdp.from_rates(rates, [[8.0], [0], [0]], 0.5, minimize=True)
     np.testing.assert_allclose(jaxdp.reach_probability(mdp, [0, 1, 0]).values, [0.25, 1, 0])
     np.testing.assert_allclose(jaxdp.shortest_path(mdp, [0, 1, 1]).values, [2, 0, 0])
+
+
+@pytest.mark.parametrize("minimize", [False, True])
+def test_the_values_of_dead_ends_can_be_passed_back(minimize):
+    # State 0 can pay 3 to finish, or 1 to risk the trap at state 2, whose action 0 is forbidden.
+    moves = np.array([[[0, 0.5, 0.5], [0, 1, 0]], [[0, 1, 0]] * 2, [[0, 0, 1]] * 2])
+    sign = 1 if minimize else -1
+    rewards = sign * np.array([[1, 3], [0, 0], [np.inf, 1]])
+    mdp = jaxdp.DenseMDP(moves, rewards, 1.0, minimize=minimize)
+    values = sign * np.array([3, 0, np.inf])
+    assert np.allclose(jaxdp.solve(mdp, initial_values=values).values, values)
+    assert np.array_equal(jaxdp.bellman_backup(mdp, values), values)
+    assert np.array_equal(jaxdp.q_values(mdp, values)[0], sign * np.array([np.inf, 3]))
+    assert jaxdp.greedy_policy(mdp, values).tolist() == [1, 0, 1]
+    assert jax.jit(lambda v: jaxdp.greedy_policy(mdp, v))(values).tolist() == [1, 0, 1]
+    with pytest.raises(ValueError, match="dead end"):
+        jaxdp.q_values(mdp, -values)
+
+
+def test_the_derivative_of_a_chance_beside_an_unmarked_absorbing_state():
+    def chance(p):
+        # Win with p, lose with 0.2, or else try again: p / (p + 0.2).
+        moves = jax.numpy.eye(3).at[0].set([0.8 - p, p, 0.2])[:, None]
+        mdp = jaxdp.DenseMDP(moves, np.zeros((3, 1)), 1.0)
+        return jaxdp.reach_probability(mdp, [False, True, False]).values.sum()
+
+    assert np.isclose(jax.grad(chance)(0.3), 0.2 / 0.5**2, rtol=1e-5)

@@ -27,15 +27,26 @@ _LOOSEST = 1e-3
 
 
 def solve_chain(
-    chain: Process, rhs: Array, accuracy: Array, transposed: bool, maybe_undiscounted: bool
+    chain: Process,
+    rhs: Array,
+    accuracy: Array,
+    transposed: bool,
+    maybe_undiscounted: bool,
+    traps_end: bool,
 ) -> Array:
     """x ``[S]``, 0 at terminal states, and NaN where it does not exist or was not found.
 
     The residual is at most ``accuracy`` times ``rhs``, or down to rounding, in the norm in which
-    γP contracts: the largest entry, or for the transpose the sum.
+    γP contracts: the largest entry, or for the transpose the sum. If ``traps_end``, a state from
+    which no episode ends counts as terminal.
     """
     live = chain.zero_terminal(jnp.ones(chain.num_states, chain.dtype)) > 0
-    endless = _may_not_end(chain, live) if maybe_undiscounted else jnp.zeros_like(live)
+    endless = jnp.zeros_like(live)
+    if traps_end:
+        live &= ~_trapped(chain, live)
+    elif maybe_undiscounted:
+        marks = _trapped(chain, live).astype(np.float32)
+        endless = fixed_point(lambda marks: highest_next(chain, None, marks, 0), marks) > 0
     live &= ~endless
     size = norm(jnp.where(live, rhs, 0))
     # Scaled to 1, so that neither tolerances nor inner products notice a tiny cotangent.
@@ -44,11 +55,9 @@ def solve_chain(
     return jnp.where((endless & (rhs != 0)).any() if transposed else endless, np.nan, x)
 
 
-def _may_not_end(chain: Process, live: Array) -> Array:
-    """``[S]``: with γ = 1, the states whose episode can last for ever."""
-    ends = ~live | (chain.constants.complement != 0)
-    stranded = (distances(chain, None, ends) == NEVER).astype(np.float32)
-    return fixed_point(lambda marks: highest_next(chain, None, marks, 0), stranded) > 0
+def _trapped(chain: Process, live: Array) -> Array:
+    """``[S]``: with γ = 1, the states whose episode cannot end."""
+    return distances(chain, None, ~live | (chain.constants.complement != 0)) == NEVER
 
 
 def _solve(chain: Process, live: Array, rhs: Array, accuracy: Array, transposed: bool) -> Array:

@@ -78,14 +78,20 @@ def check_rows_fit(what: str, mdp: MDP, task: Any, rows: int, bytes_each: int) -
     check_fits(what, math.prod(Batch.of(mdp, task).shape) * rows * mdp.num_states * bytes_each)
 
 
-def values(mdp: MDP, name: str, given: Any) -> Array:
-    """``[..., S]``, negated if they are costs."""
+def values(mdp: MDP, name: str, given: Any, dead_ends: bool = False) -> Array:
+    """``[..., S]``, negated if they are costs. Those of ``dead_ends`` are then -inf."""
     given = values_positions(model(mdp).labels, mdp.num_states, given, _terminal(mdp))
     array = as_array(name, given)
     batch_axes(name, array, "S", (mdp.num_states,))
-    if not is_traced(array) and (index := first(~np.isfinite(array))):
+    lost = (np.inf if mdp.minimize else -np.inf) if dead_ends else np.nan
+    if not is_traced(array) and (index := first(~np.isfinite(array) & (np.asarray(array) != lost))):
         where = f"{describe_member(index[:-1])} at state {_state(mdp, index[-1])}"
-        raise ValueError(f"{name}{where} is {array[index]}; values must be finite")
+        rule = (
+            f"values must be finite, or {lost:+} at a dead end"
+            if dead_ends
+            else "values must be finite"
+        )
+        raise ValueError(f"{name}{where} is {array[index]}; {rule}")
     return mdp.signed(typed(array, mdp.dtype))
 
 
@@ -94,10 +100,14 @@ def settings(mdp: MDP, options: Options) -> Settings:
         known = ", ".join(Options.__annotations__)
         raise TypeError(f"unexpected keyword {unknown.pop()!r}; the shared ones are {known}")
     tol, limit, start = map(options.get, ("tol", "max_iterations", "initial_values"))
+    if start is not None:
+        start = values(mdp, "initial_values", start, dead_ends=True)
+        with precision_of(mdp.dtype):  # the solve finds the dead ends by itself
+            start = namespace(start).where(start == -np.inf, 0, start)
     return Settings(
         np.array(np.nan, model(mdp).dtype) if tol is None else positive(mdp, "tol", tol),
         np.array(10_000_000, np.int32) if limit is None else count("max_iterations", limit, 1),
-        None if start is None else values(mdp, "initial_values", start),
+        start,
     )
 
 

@@ -26,6 +26,7 @@ from jaxdp.runtime.members import absorbing_vmap, apply, over_batch
 from jaxdp.runtime.traced import in_one_program, mesh_of, nested
 from jaxdp.solution import Solution
 from jaxdp.solvers.stages import policy_axes
+from jaxdp.solvers.undiscounted.reaching import Reaching
 from jaxdp.transitions.interface import cast
 
 T = TypeVar("T")
@@ -174,7 +175,9 @@ def _solution_tangents(movement: Movement, solution: Solution) -> dict[str, Arra
         return each_member(_Derived(problem.algorithm, values), mdp)
 
     def inverse(rhs: Array, transposed: bool) -> _Inverse:
-        return _Inverse(policy, rhs, accuracy, sound, transposed)
+        # The chance of reaching a goal from a trap stays 0 while the same moves are possible.
+        traps_end = isinstance(movement.task.algorithm, Reaching)
+        return _Inverse(policy, rhs, accuracy, sound, transposed, traps_end)
 
     system = functools.partial(_System, policy)
     moved = solve_implicitly(movement, system, inverse, movement.of(backed_up))
@@ -225,6 +228,7 @@ class _Inverse:
     accuracy: Array
     sound: Array
     transposed: bool = static()
+    traps_end: bool = static()
 
     def __call__(self, mdp: MDP) -> Array:
         rhs, accuracy, sound = self.rhs, self.accuracy, self.sound
@@ -232,7 +236,9 @@ class _Inverse:
         with jax.enable_x64(True):
             chain = following(mdp.widened().process(), cast(self.policy, np.float64))
             wide = jnp.where(sound, rhs, 0).astype(np.float64)
-            x = solve_chain(chain, wide, accuracy, self.transposed, mdp.maybe_undiscounted)
+            x = solve_chain(
+                chain, wide, accuracy, self.transposed, mdp.maybe_undiscounted, self.traps_end
+            )
             # A failed member that the caller leaves out must not spoil shared parameters.
             unused = (rhs == 0).all() if self.transposed else False
             return jnp.where(sound, x, jnp.where(unused, 0, np.nan)).astype(rhs.dtype)

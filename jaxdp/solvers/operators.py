@@ -1,39 +1,72 @@
 """The Bellman operators, for users who write their own scheme.
 
-Values at terminal states count as 0, whatever is passed.
+Values at terminal states count as 0, whatever is passed. An action that may lead to a dead end,
+whose value is -inf (or +inf for costs), has that value too.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from jaxdp.arrays import Array
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdp.arrays import Array, is_traced
 from jaxdp.axes import axes, pytree, static
-from jaxdp.bellman.backup import action_values, backup, following, greedy
+from jaxdp.bellman.backup import following
 from jaxdp.models.base import MDP
 from jaxdp.runtime.members import map_members
 from jaxdp.solvers import arguments
-from jaxdp.transitions.process import Process
+from jaxdp.transitions.process import Block, Process
+
+Lookahead = Callable[[Block], Array]
 
 
 @pytree
 class _Apply:
     values: Array = axes("S")
     policy: Array | None = axes(arguments.policy_axes)
-    operator: Callable[[Process, Array], Array] = static()
+    operator: Callable[[Process, Lookahead], Array] = static()
+    dead_ends: bool = static()
 
     def __call__(self, mdp: MDP) -> Array:
         process = mdp.process() if self.policy is None else following(mdp.process(), self.policy)
-        return self.operator(process, process.zero_terminal(self.values))
+        values = process.zero_terminal(self.values)
+        return self.operator(process, partial(_lookahead, process, values, self.dead_ends))
 
 
 def _apply(operator: Callable, mdp: MDP, values: Any, policy: Any = None) -> Array:
-    values = arguments.values(mdp, "values", values)
+    values = arguments.values(mdp, "values", values, dead_ends=True)
+    dead_ends = mdp.maybe_undiscounted if is_traced(values) else bool(np.isinf(values).any())
     policy = None if policy is None else arguments.policy(mdp, "policy", policy)
-    return map_members(_Apply(values, policy, operator), mdp)
+    return map_members(_Apply(values, policy, operator, dead_ends), mdp)
 
 
-def _greedy_actions(process: Process, values: Array) -> Array:
-    return greedy(process, values)[1]
+def _lookahead(process: Process, values: Array, dead_ends: bool, block: Block) -> Array:
+    discount = process.constants.discount
+    if not dead_ends:
+        return block.lookahead(values, discount)
+    lost = values == -np.inf  # which a probability of 0 would turn into NaN
+    risky = block.highest(lost.astype(np.float32)) > 0
+    return jnp.where(risky, -np.inf, block.lookahead(jnp.where(lost, 0, values), discount))
+
+
+def _action_values(process: Process, lookahead: Lookahead) -> Array:
+    return process.pairs.to_table(process.map_blocks(lookahead), -np.inf)
+
+
+def _backup(process: Process, lookahead: Lookahead) -> Array:
+    return lax.optimization_barrier(process.map_blocks(lambda b: b.pairs.max(lookahead(b))))
+
+
+def _greedy_actions(process: Process, lookahead: Lookahead) -> Array:
+    def best(block: Block) -> Array:
+        # Where every action is lost, one that is allowed must still win.
+        q = jnp.maximum(lookahead(block), np.finfo(process.dtype).min)
+        return block.pairs.argmax(jnp.where(block.rewards == -np.inf, -np.inf, q))[1]
+
+    return process.map_blocks(best)
 
 
 def q_values(mdp: MDP, values: Any) -> Array:
@@ -50,7 +83,7 @@ def q_values(mdp: MDP, values: Any) -> Array:
         >>> q_values(jaxdp.problems.forest(), [0.0, 0.0, 10.0])[1]
         array([8.1, 1. ])
     """
-    return arguments.model(mdp).signed(_apply(action_values, mdp, values))
+    return arguments.model(mdp).signed(_apply(_action_values, mdp, values))
 
 
 def bellman_backup(mdp: MDP, values: Any, policy: Any = None) -> Array:
@@ -68,7 +101,7 @@ def bellman_backup(mdp: MDP, values: Any, policy: Any = None) -> Array:
         >>> bellman_backup(jaxdp.problems.forest(), [0.0, 0.0, 0.0])
         array([0., 1., 4.])
     """
-    return arguments.model(mdp).signed(_apply(backup, mdp, values, policy))
+    return arguments.model(mdp).signed(_apply(_backup, mdp, values, policy))
 
 
 def greedy_policy(mdp: MDP, values: Any) -> Array:
