@@ -39,6 +39,7 @@ nav:
   - Describing a problem:
       - models.md
       - large-models.md
+      - structured-models.md
       - continuous-time.md
       - migrating.md
       - model-checking.md
@@ -47,10 +48,12 @@ nav:
   - Solving it:
       - solvers.md
       - undiscounted.md
-      - more-solvers.md
+      - finite-horizons.md
       - average-reward.md
+      - estimation.md
       - constraints.md
       - robustness.md
+      - more-solvers.md
       - command-line.md
   - Using the result:
       - simulation.md

@@ -27,8 +27,9 @@ class Experience:
     ``a + b`` pools two. Memory is proportional to S·A plus the distinct transitions seen. With
     ``minimize=True`` the records' rewards are costs, and the estimated model minimises them.
 
-    >>> Experience(3, 2).add([0, 0], [1, 1], [0.0, 1.0], [1, 2]).visits.tolist()
-    [[0, 2], [0, 0], [0, 0]]
+    Example:
+        >>> Experience(3, 2).add([0, 0], [1, 1], [0.0, 1.0], [1, 2]).visits.tolist()
+        [[0, 2], [0, 0], [0, 0]]
     """
 
     minimize = False  # for pickles that lack the attribute
