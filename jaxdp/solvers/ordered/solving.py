@@ -15,7 +15,7 @@ from jaxdp.solvers.ordered.sweeps import EPSILON, LARGEST, Bonus, Buffers, Rule,
 
 # A slow component takes the next cyclic ones along, up to this many states or this share of
 # all. Many small ones then share the fixed costs of policy iteration.
-_WINDOW, _SHARE = 50_000, 1 / 32
+_WINDOW, _SHARE = 100_000, 1 / 32
 
 
 # An error this small meets any relative tolerance, since smaller values may have underflowed.
