@@ -1,5 +1,6 @@
 """What follows from which moves are possible, whatever their probabilities."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ from jaxdp import stepping
 from jaxdp.arrays import Array
 from jaxdp.transitions.process import Block, Process
 from jaxdp.transitions.reductions import fused_max, gather
+from jaxdp.transitions.stencil import Stencil
 
 T = TypeVar("T", bound=Array)
 
@@ -56,6 +58,24 @@ def predecessors(process: Process, actions: Array | None, states: Array) -> Arra
         return block.pairs.any(enters if actions is None else enters & actions)
 
     return process.map_blocks(find, actions)
+
+
+def _stepping_back(process: Process, actions: Array | None) -> Callable[[Array], Array]:
+    """`predecessors` for a search. On a grid its many passes then read a few bytes a state."""
+    block = process.stored
+    if block is None or not isinstance(rows := block.transitions, Stencil):
+        return functools.partial(predecessors, process, actions)
+    taken = block.unless_terminal(True if actions is None else actions, False)
+    possible = (rows.probabilities > 0) & jnp.expand_dims(taken, -1)
+    moves = rows.successors - process.states()[:, None, None]
+    edges = {by: (possible & (moves == by)).any((1, 2)) for by in rows.offsets}
+    ends = predecessors(process, actions, jnp.zeros(process.num_states, bool))
+
+    def shifted(states: Array) -> Array:
+        parts = (edge & lax.pad(states, False, [(-by, by, 0)]) for by, edge in edges.items())
+        return functools.reduce(jnp.logical_or, parts, ends)
+
+    return shifted
 
 
 def successors(process: Process, actions: Array | None, states: Array) -> Array:
@@ -108,10 +128,11 @@ def distances(
 
     Only the marked ``actions`` are taken, if given. State ``s`` moves as state ``via[s]`` does.
     """
+    step_back = _stepping_back(process, actions)
 
     def widen(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         known, distance, _ = carry
-        found = predecessors(process, actions, known)
+        found = step_back(known)
         wider = known | (found if via is None else gather(found, via))
         return wider, distance + ~known, (wider != known).any()
 

@@ -30,6 +30,7 @@ from jaxdp.transitions.borrowed import Borrowed
 from jaxdp.transitions.compressed import Compressed
 from jaxdp.transitions.dense import Dense
 from jaxdp.transitions.padded import Padded
+from jaxdp.transitions.stencil import Stencil
 
 # Below this many states, the loop's search of the graph takes a moment even along a corridor.
 _FEW_STATES = 5000
@@ -44,6 +45,8 @@ _MOST_STORED = 1 << 28  # so that 32 bits can number the padded entries
 _SMALL, _SHORT = 1000, 500
 # The loop searches the graph in one piece of work, with a pass over all entries for each move.
 _LONG_SEARCH = 200_000_000
+# On a grid a pass reads only the states. A small one is solved before the loop is compiled.
+_LONG_GRID_SEARCH, _LARGE_GRID = 4_000_000_000, 20_000
 
 
 def solve_along_graph(
@@ -63,6 +66,8 @@ def solve_along_graph(
     asked_for = problem.settings.rtol is not None
     # Such a model is one component, which vectorised sweeps solve in a few passes.
     if not asked_for and mdp.num_states > _SMALL and spreads_widely(sparse):
+        return None
+    if not asked_for and _is_open_grid(sparse, problem):
         return None
     if _wants_driver(options) and (
         asked_for or not chosen.all() or not is_deep(sparse, _LONG_SEARCH // sparse.sweep_entries)
@@ -139,6 +144,22 @@ def _with_rest(options: Options, deadline: Deadline) -> Options:
 
 def _unwrapped(algorithm: Algorithm) -> Algorithm:
     return algorithm.inner if isinstance(algorithm, Following | Reaching) else algorithm
+
+
+def _is_open_grid(mdp: TableMDP, problem: Problem) -> bool:
+    """Whether it is a large grid in which every step costs, which shifted vectors sweep quickly."""
+    if mdp.num_states <= _LARGE_GRID or isinstance(problem.algorithm, Reaching):
+        return False
+    if not isinstance(mdp._transitions, Padded) or looks_thin(mdp):
+        return False
+    costly = mdp.signed(np.asarray(mdp._rewards)) < 0
+    for _ in range(("state", "action", "transition").index(mdp.reward_per)):
+        costly = costly.all(-1)
+    return (
+        (costly | (False if mdp._terminal is None else np.asarray(mdp._terminal))).all()
+        and isinstance(mdp.fastest_form().transition_storage, Stencil)
+        and not is_deep(mdp, _LONG_GRID_SEARCH // mdp.num_states)
+    )
 
 
 def _wants_driver(options: Options) -> bool:
