@@ -31,7 +31,7 @@ def is_deep(mdp: MDP, moves: int) -> bool:
 
 def looks_thin(mdp: MDP) -> bool:
     """Whether two sampled states have few others nearby, and none in common, as on a line."""
-    near = []
+    near: list[np.ndarray] = []
     for source in mdp.num_states // 3, 2 * mdp.num_states // 3:
         frontiers = itertools.islice(_frontiers(mdp, source), _MOVES)
         near += itertools.takewhile(lambda frontier: len(frontier) <= _WIDTH, frontiers)
@@ -54,8 +54,10 @@ def _frontiers(mdp: MDP, source: int) -> Iterator[np.ndarray]:
     while len(frontier):
         yield frontier
         ends, pairs = np.stack([frontier, frontier + 1]), storage.pairs
-        listed = isinstance(pairs, ListedPairs)
-        ends = np.asarray(pairs.starts).take(ends) if listed else ends * mdp.num_actions
+        if isinstance(pairs, ListedPairs):
+            ends = np.asarray(pairs.starts).take(ends)
+        else:
+            ends = ends * mdp.num_actions
         if isinstance(storage, Compressed) and storage.starts is not None:
             ends = _first(storage.starts, 1).take(ends)
         entries = runs(*ends * storage.entry_shape[-1])[0]
