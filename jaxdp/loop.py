@@ -212,7 +212,7 @@ class Run:
             left = jnp.maximum(carry[1] - jnp.float32(cost), 1e-6)
             return advance(carry[0]._replace(iterate=iterate), left)
 
-        return lax.while_loop(
+        return stepping.while_loop(
             lambda carry: (carry[0].status == Status.RUNNING) & (carry[1] > 0),
             stretch,
             (state, budget),

@@ -1,14 +1,15 @@
 """Loops that suit an accelerator. On a CPU they are JAX's own.
 
 An accelerator launches a kernel for nearly every scalar that a loop carries, and stands idle each
-time that the host reads a loop's condition. Neither remedy here changes a result.
+time that the host reads a loop's condition. It also takes a batch by ``vmap``, where an inner loop
+would go on even for a member whose step is discarded. No remedy here changes a result.
 """
 
 import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,63 +23,93 @@ T = TypeVar("T")
 
 #: The steps between two tests of a condition, where a test costs more than a step.
 ROUND = 8
-_launch_bound = contextvars.ContextVar("launch_bound", default=False)
+
+
+class Light(NamedTuple):
+    """Which steps cost an accelerator less than a test does, and so go in rounds."""
+
+    backups: bool = False
+    policy_sweeps: bool = False
+
+
+_light = contextvars.ContextVar("light", default=Light())  # noqa: B039
+_wanted: contextvars.ContextVar[Array] = contextvars.ContextVar("wanted", default=np.True_)
 
 
 @contextlib.contextmanager
-def launch_bound(applies: bool) -> Iterator[None]:
-    """Whether the loops that are traced inside do so little in a step that they go in rounds."""
-    token = _launch_bound.set(applies)
+def _setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _launch_bound.reset(token)
+        variable.reset(token)
+
+
+def in_rounds(light: Light) -> contextlib.AbstractContextManager[None]:
+    """Applies to the loops that are traced inside."""
+    return _setting(_light, light)
+
+
+def only_if(condition: Array) -> contextlib.AbstractContextManager[None]:
+    """What is traced inside is discarded unless ``condition`` holds, so its loops may stop."""
+    return contextlib.nullcontext() if _plain() else _setting(_wanted, _wanted.get() & condition)
+
+
+def _plain() -> bool:
+    return on_cpu() and not any(_light.get())
 
 
 def while_loop(unfinished: Callable[[T], Array], step: Callable[[T], T], carry: T) -> T:
     """``lax.while_loop``. The steps of a round that lie past the end are discarded."""
-    if on_cpu() and not _launch_bound.get():
+    if _plain():
         return lax.while_loop(unfinished, step, carry)
-    step = jax.jit(step)  # so that it is traced once
-    traced = step.trace(carry)
+
+    @jax.jit  # so that it is traced once
+    def guarded(going: Array, carry: T) -> T:
+        with _setting(_wanted, going):
+            return step(carry)
+
+    traced, wanted = guarded.trace(np.True_, carry), _wanted.get()
     pack, unpack = _packing(traced.out_info)
     # If a step waits for the host anyway, a wasted one costs more than a test.
-    in_rounds = _launch_bound.get() and not _waits(traced.jaxpr.jaxpr)
+    several = _light.get().backups and not _waits(traced.jaxpr.jaxpr)
+
+    def going(packed: Any) -> Array:
+        return wanted & unfinished(unpack(packed))
 
     def once(packed: Any) -> Any:
-        before = unpack(packed)
-        return pack(_only_if(unfinished(before), step, before) if in_rounds else step(before))
+        before, counts = unpack(packed), going(packed)
+        after = guarded(counts, before)
+        return pack(_select(counts, after, before) if several else after)
 
-    def one_round(packed: Any) -> Any:
-        return _round(lambda _, packed: once(packed), packed)
-
-    body = one_round if in_rounds else once
-    return unpack(lax.while_loop(lambda packed: unfinished(unpack(packed)), body, pack(carry)))
+    body = functools.partial(_round, lambda _, packed: once(packed)) if several else once
+    return unpack(lax.while_loop(going, body, pack(carry)))
 
 
-def repeat(step: Callable[[T], T], count: Array, carry: T) -> T:
-    """``step``, ``count`` times. The first round runs without a test."""
-    if not _launch_bound.get():
-        return lax.fori_loop(np.int32(0), count, lambda _, carry: step(carry), carry)
+def repeat(sweep: Callable[[T], T], count: Array, carry: T) -> T:
+    """A policy's ``sweep``, ``count`` times. The first round runs without a test."""
+    count = count if _plain() else jnp.where(_wanted.get(), count, 0)
+    if not _light.get().policy_sweeps:
+        return lax.fori_loop(np.int32(0), count, lambda _, carry: sweep(carry), carry)
 
     def one_round(number: Array, carry: T) -> T:
         left = count - number * ROUND
-        return _round(lambda i, carry: _only_if(i < left, step, carry), carry)
+        return _round(lambda i, carry: _select(i < left, sweep(carry), carry), carry)
 
     return lax.fori_loop(np.int32(1), -(-count // ROUND), one_round, one_round(np.int32(0), carry))
 
 
 def whole_rounds(count: Array) -> Array:
-    """The number of steps that `repeat` pays for, if it is asked for ``count``."""
-    return -(-count // ROUND) * ROUND if _launch_bound.get() else count
+    """The number of sweeps that `repeat` pays for, if it is asked for ``count``."""
+    return -(-count // ROUND) * ROUND if _light.get().policy_sweeps else count
 
 
 def _round(step: Callable[[Array, T], T], carry: T) -> T:
     return lax.fori_loop(np.int32(0), np.int32(ROUND), step, carry)
 
 
-def _only_if(condition: Array, step: Callable[[T], T], carry: T) -> T:
-    return jax.tree.map(functools.partial(jnp.where, condition), step(carry), carry)
+def _select(condition: Array, chosen: T, otherwise: T) -> T:
+    return jax.tree.map(functools.partial(jnp.where, condition), chosen, otherwise)
 
 
 def _waits(program: Jaxpr) -> bool:

@@ -158,7 +158,7 @@ def sure_distances(process: Process, actions: Array, goals: Array) -> tuple[Arra
         return distance, usable, _any((distance == NEVER) != lost)
 
     start = jnp.zeros(process.num_states, np.int32), actions, jnp.bool_(True)
-    return lax.while_loop(lambda carry: carry[2], shrink, start)[:2]
+    return stepping.while_loop(lambda carry: carry[2], shrink, start)[:2]
 
 
 def approach(process: Process, actions: Array, distance: Array) -> Array:
@@ -209,7 +209,7 @@ def free_components(process: Process, free: Array) -> Components:
     # Self-loops are set aside, as they would hide dead ends and so cost a round for each.
     loops = within(free, states)
     moves = free & ~loops
-    moves, label, _ = lax.while_loop(lambda c: c[2], refine, (moves, states, moves.any()))
+    moves, label, _ = stepping.while_loop(lambda c: c[2], refine, (moves, states, moves.any()))
     return Components(label, moves | loops)
 
 

@@ -39,7 +39,8 @@ def run_if(condition: Array, function: Callable[[T], T], operand: T) -> T:
 
     Under ``vmap``, ``lax.cond`` always runs the branch; a loop skips it if no member needs it.
     """
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(operand)
+    with stepping.only_if(condition):
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(operand)
 
     def once(carry: tuple[Array, T]) -> tuple[bool, T]:
         # XLA would move whatever ignores the carry out of the loop, and so always run it.
@@ -47,7 +48,8 @@ def run_if(condition: Array, function: Callable[[T], T], operand: T) -> T:
         results = jax.core.eval_jaxpr(traced.jaxpr, constants, *jax.tree.leaves(operand))
         return False, jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    return lax.while_loop(lambda carry: carry[0], once, (condition, operand))[1]
+    with jax.named_scope("run_if"):  # tells it from a real loop in profiles and launch counts
+        return lax.while_loop(lambda carry: carry[0], once, (condition, operand))[1]
 
 
 def sweep(apply: Operator, rhs: Array, x: Array, count: Array) -> tuple[Array, Array]:
@@ -177,7 +179,7 @@ def solve_iteratively(
 
     x = rhs if initial is None else initial
     start = sweep_while_quick(apply, rhs, x, goal, max_products, measure)
-    return lax.while_loop(unfinished, improve, (start, jnp.int32(64), jnp.bool_(False)))[0]
+    return stepping.while_loop(unfinished, improve, (start, jnp.int32(64), jnp.bool_(False)))[0]
 
 
 def solve_linear(

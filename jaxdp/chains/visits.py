@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxdp import stepping
 from jaxdp.arrays import Array
 from jaxdp.chains.chain import Chain, Classes
 from jaxdp.chains.elimination import expected_visits
@@ -209,5 +209,5 @@ def _within_classes(
         return ~(classes.total(carry[1]).max() <= tol) & (carry[2] < 3)
 
     start = _normalised(classes, jnp.ones(chain.size)), jnp.full(chain.size, np.inf), np.int32(0)
-    shares, error, _ = lax.while_loop(unfinished, attempt, start)
+    shares, error, _ = stepping.while_loop(unfinished, attempt, start)
     return shares, error

@@ -25,6 +25,7 @@ from jaxdp.runtime.progress import Deadline
 from jaxdp.runtime.schedules import Schedule, Together
 from jaxdp.runtime.slices import WIDENED_AFTER, Pace, Slice, Stage, fits_kernel
 from jaxdp.solution import Solution, Status
+from jaxdp.stepping import Light
 
 _ONE_STEP = 1e-6  # sweeps
 _LEAST_SHARE = 0.05  # seconds
@@ -165,7 +166,7 @@ class Driver:
             fallbacks=group.fallbacks or group.stage != Stage() or (small and not first),
             keeps_state=self._resumable or not (first and small),
             small=small,
-            launch_bound=schedule.accelerated and load <= tuning.LAUNCH_ENTRIES,
+            light=tuning.light(load, self._mdp.num_actions) if schedule.accelerated else Light(),
         )
 
     def _regroup(self, group: Group, status: np.ndarray, running: np.ndarray, first: bool) -> None:

@@ -49,8 +49,7 @@ class Slice:
     #: Small members nearly always end in their first slice, and sooner if it returns no state.
     keeps_state: bool = True
     small: bool = False  # as in `fits_kernel`, on a CPU
-    #: Whether testing a loop's condition costs more than a step, as on a lightly loaded GPU.
-    launch_bound: bool = False
+    light: stepping.Light = stepping.Light()  # noqa: RUF009
 
     @property
     def is_kernel(self) -> bool:
@@ -65,7 +64,7 @@ class Slice:
         algorithm = problem.algorithm
         if self.stage.undiscounted:
             algorithm = algorithm.undiscounted() or algorithm
-        with stepping.launch_bound(self.launch_bound):
+        with stepping.in_rounds(self.light):
             run = Run.of(algorithm, mdp.process(), problem.settings, dtype)
             if saved is None:
                 state = run.start()
@@ -89,12 +88,12 @@ class Whole:
     """Every stage that a member may need, for a caller's ``jit``, where no host can step in."""
 
     small: bool
-    launch_bound: bool
+    light: stepping.Light
 
     def __call__(self, mdp: MDP, problem: Problem) -> Solution:
         def solve(stage: Stage, wanted: Any) -> Solution:
             small = self.small and stage == Stage()
-            work = Slice(stage, True, False, small, self.launch_bound)
+            work = Slice(stage, True, False, small, self.light)
             # Under vmap every member runs each stage that any member needs, if only for no steps.
             return work(mdp, problem, None, jnp.where(wanted, np.float32(np.inf), np.float32(0)))[1]
 

@@ -19,6 +19,7 @@ from jaxdp.runtime.schedules import for_vmap, like_accelerator
 from jaxdp.runtime.slices import Whole, fits_kernel
 from jaxdp.runtime.traced import in_one_program, mesh_of
 from jaxdp.solution import Solution
+from jaxdp.stepping import Light
 
 
 def solve_from_host(batch: Batch, options: Options, identity: Callable[[], str]) -> Solution:
@@ -102,8 +103,10 @@ def solve_traced(batch: Batch, options: Options) -> Solution:
             )
     (mdp, problem), platform = batch.operands, default_device().platform
     in_turn = for_vmap(batch, platform) is None and mesh_of(batch) is None
-    light = batch.size * mdp.sweep_entries <= tuning.LAUNCH_ENTRIES
-    whole = Whole(in_turn and fits_kernel(mdp, problem), light and like_accelerator(platform))
+    light = tuning.light(batch.size * mdp.sweep_entries, mdp.num_actions)
+    whole = Whole(
+        in_turn and fits_kernel(mdp, problem), light if like_accelerator(platform) else Light()
+    )
     # Around the schedule too: `vmap` traces a loop again after the function has returned.
     widens = mdp.dtype == np.float32 and problem.algorithm.may_widen
     with jax.enable_x64(widens or jax.enable_x64.value):

@@ -4,6 +4,8 @@ Those for a CPU were measured with ``python -m benchmarks`` on two EPYC cores. T
 accelerator are estimates from its bandwidth and the cost of a kernel launch.
 """
 
+from jaxdp.stepping import Light
+
 # What a sweep costs beyond reading its entries, in entries.
 SWEEP_OVERHEAD = 1 << 10
 # About five milliseconds of solving: enough to hide a dispatch, and little to wait for at the end.
@@ -27,6 +29,11 @@ MOST_SWEEPS = 2.0**20
 LAUNCH_ENTRIES = 1 << 24
 # Each narrower `vmap` is compiled anew, so few widths are used.
 NARROWING = 8
+
+
+def light(entries: int, num_actions: int) -> Light:
+    """On an accelerator, for a backup of this many entries."""
+    return Light(entries <= LAUNCH_ENTRIES, entries <= LAUNCH_ENTRIES * num_actions)
 
 
 def sweeps_per_second(entries: int, platform: str) -> float:

@@ -243,7 +243,7 @@ def _search(context: Context, start: Course) -> tuple[Course, Array]:
             spent + done.sweeps + search.tries(reach),
         )
 
-    iterate, _, spent = lax.while_loop(promising, improve, (start, whole, np.int32(0)))
+    iterate, _, spent = stepping.while_loop(promising, improve, (start, whole, np.int32(0)))
     return iterate, spent
 
 

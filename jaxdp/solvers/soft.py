@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdp import stepping
 from jaxdp.arrays import Array, ArrayLike
 from jaxdp.axes import axes, pytree
 from jaxdp.bellman.backup import action_values, checked_policy, finite
@@ -234,7 +235,9 @@ class SoftEpisodes(_Soft):
             return upper, carry[1] + 1, carry[2] + sweeps
 
         bonus = 3 * slack + 2 * point.rounding
-        upper, _, sweeps = lax.while_loop(unfinished, improve, (point, np.int32(0), np.int32(0)))
+        upper, _, sweeps = stepping.while_loop(
+            unfinished, improve, (point, np.int32(0), np.int32(0))
+        )
         return jnp.where(holds(upper), norm(upper.values - point.values), np.inf), sweeps
 
     def _gaining(self, process: Process, point: Point) -> Array:

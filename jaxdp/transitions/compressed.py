@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, on_cpu
 from jaxdp.axes import axes, pytree, static
 from jaxdp.transitions.interface import Costs, Operator, Transitions, average, cast
 from jaxdp.transitions.padded import Padded
@@ -145,7 +145,7 @@ class Compressed(Transitions):
 
 @pytree
 class _Spans(Transitions):
-    """Some rows, left where they lie. Reading one costs its own length."""
+    """Some rows, left where they lie. On a CPU, reading one costs its own length."""
 
     source: Compressed
     first: Array = axes("SA")
@@ -166,6 +166,8 @@ class _Spans(Transitions):
         return successors, probabilities
 
     def expect(self, values: Array) -> Array:
+        if not on_cpu():  # where each trip of these loops would wait for the host
+            return super().expect(values)
         source = self.source
 
         def add(group: Array, total: Array) -> Array:

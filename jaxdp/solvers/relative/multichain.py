@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jaxdp import stepping
 from jaxdp.bellman.bounds import ranges
 from jaxdp.chains.correction import Correction
 from jaxdp.chains.graph import (
@@ -66,7 +67,7 @@ def gains_differ(context: Context, latest: Evidence, budget: Array) -> Array:
         return higher, deeper, ((higher > upper) | (deeper < lower)).any(), count + 1
 
     start = (latest.change, latest.change, jnp.bool_(True), jnp.int32(0))
-    upper, lower, moving, _ = lax.while_loop(undecided, spread, start)
+    upper, lower, moving, _ = stepping.while_loop(undecided, spread, start)
     return ~moving & apart(upper, lower)
 
 

@@ -9,7 +9,6 @@ backup that checks them has to be trusted.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 
 from jaxdp import stepping
 from jaxdp.arrays import Array
@@ -103,7 +102,7 @@ def certify(
     guess = values - jnp.where(cost > 2 * bonus, bonus / cost, 0) * values
     unknown = jnp.full_like(bonus, jnp.inf)
     start = Search(guess, unknown, unknown, process.constants.complement == 0, jnp.int32(0))
-    search = lax.while_loop(lambda search: search.going, improve, start)
+    search = stepping.while_loop(lambda search: search.going, improve, start)
 
     last_chance = residual.settled & (search.below <= aim) & (search.above > aim)
     above = _capped_sweeps(quotient, rewards, values, bonus, aim, last_chance)
