@@ -105,7 +105,8 @@ def whole_rounds(count: Array) -> Array:
 
 
 def _round(step: Callable[[Array, T], T], carry: T) -> T:
-    return lax.fori_loop(np.int32(0), np.int32(ROUND), step, carry)
+    with jax.named_scope("round"):  # for profiles and launch counts
+        return lax.fori_loop(np.int32(0), np.int32(ROUND), step, carry)
 
 
 def _select(condition: Array, chosen: T, otherwise: T) -> T:

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxdp import stepping
 from jaxdp.arrays import Array
 from jaxdp.bellman.bounds import summarise, unit_roundoff
 from jaxdp.chains.graph import NEVER, distances, fixed_point, highest_next
@@ -127,7 +127,7 @@ def _sweep_narrowly(
         return x, left, pairs.astype(np.int32), spent
 
     start: tuple[Array, ...] = jnp.zeros_like(rhs), rhs, np.int32(6), np.int32(0)
-    x, left, *_ = lax.while_loop(unfinished, correct, start)
+    x, left, *_ = stepping.while_loop(unfinished, correct, start)
     return x, left
 
 
