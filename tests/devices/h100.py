@@ -1,0 +1,215 @@
+"""Budgets for the programs that an H100 would be given. They are compiled, and never run.
+
+Run ``pytest tests/devices/h100.py``; ``-m slow`` adds the other pairings.
+"""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from jax import lax
+
+import jaxdp
+from benchmarks.gpu import h100
+from jaxdp.runtime.slices import Stage
+from jaxdp.stepping import Light
+
+pytestmark = pytest.mark.skipif(not h100.is_available(), reason=h100.MISSING)
+jax.config.update("jax_platforms", "cpu")  # or the plugin would look for a driver
+
+# Too many states for an LU factorisation, whose matrix is larger than a sparse table.
+S, A, K = 2100, 8, 24
+DTYPES = "float32", "float64"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def compile_quickly():
+    """In place of the other tests' fixture: these count what the full optimiser leaves."""
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+def chances(dtype, *shape):
+    weights = np.random.default_rng(0).random(shape)
+    return (weights / weights.sum(-1, keepdims=True)).astype(dtype)
+
+
+def successors(*shape):
+    return np.random.default_rng(1).integers(S, size=shape, dtype=np.int32)
+
+
+def compressed(dtype, discount):
+    """States with 4 to 8 actions, and rows with 1 to 600 outcomes."""
+    states, actions = np.nonzero(np.arange(A) < 4 + np.arange(S)[:, None] % 5)
+    lengths = np.where(np.arange(len(states)) % 100 == 0, 600, 1 + np.arange(len(states)) % 60)
+    entries = np.repeat(1 / lengths, lengths).astype(dtype), successors(lengths.sum())
+    matrix = scipy.sparse.csr_array((*entries, np.append(0, lengths.cumsum())), (len(states), S))
+    rewards = chances(dtype, len(states))
+    return jaxdp.SparseMDP.from_scipy(matrix, rewards, discount, states=states, actions=actions)
+
+
+def padded(dtype, discount, **keywords):
+    tables = successors(S, A, K), chances(dtype, S, A, K), chances(dtype, S, A)
+    return jaxdp.SparseMDP(*tables, discount, **keywords)
+
+
+def function(dtype, discount, states=S, outcomes=200):
+    def step(state, action, chances):
+        following = (31 * state + action + 7 * jnp.arange(outcomes, dtype=np.int32)) % states
+        return following, chances, jnp.cos((state + action).astype(dtype))
+
+    return jaxdp.FunctionMDP(step, states, A, discount, chances(dtype, outcomes))
+
+
+STORAGES = {
+    "dense": lambda t, g: jaxdp.DenseMDP(chances(t, 600, A, 600), chances(t, 600, A), g),
+    "batch": lambda t, g: jaxdp.DenseMDP(chances(t, 40, 90, A, 90), chances(t, 40, 90, A), g),
+    "shared": lambda t, g: jaxdp.DenseMDP(chances(t, 600, A, 600), chances(t, 4, 600, A), g),
+    "padded": padded,
+    "compressed": compressed,
+    "kronecker": lambda t, g: padded(t, g, then=jaxdp.Kronecker(S // 30, chances(t, 30, 30))),
+    "function": function,
+}
+
+
+@functools.cache
+def model(storage, dtype, discount=0.95):
+    mdp = STORAGES[storage](dtype, discount)
+    assert mdp.dtype == dtype
+    return mdp
+
+
+def first_state(mdp):
+    return np.arange(mdp.num_states) == 0
+
+
+def first_action(mdp):
+    return np.zeros(mdp.num_states, int)
+
+
+SOLVERS = {
+    "value_iteration": jaxdp.value_iteration,
+    "solve": jaxdp.solve,
+    "q_value_iteration": jaxdp.q_value_iteration,
+    "soft_value_iteration": lambda mdp: jaxdp.soft_value_iteration(mdp, 0.1),
+    "robust_value_iteration": lambda mdp: jaxdp.robust_value_iteration(mdp, l1=0.1),
+    "relative_value_iteration": jaxdp.relative_value_iteration,
+    "async_value_iteration": lambda mdp: jaxdp.async_value_iteration(mdp, block_size=300),
+    "policy_iteration": jaxdp.policy_iteration,
+    "modified_policy_iteration": jaxdp.modified_policy_iteration,
+    "evaluate_policy": lambda mdp: jaxdp.evaluate_policy(mdp, first_action(mdp)),
+    "solve_constrained": lambda mdp: jaxdp.solve_constrained(
+        mdp, np.ones((1, mdp.num_states, A)), [100.0], 0
+    ),
+    "reach_probability": lambda mdp: jaxdp.reach_probability(mdp, first_state(mdp), devices="cpu"),
+    "shortest_path": lambda mdp: jaxdp.shortest_path(mdp, first_state(mdp), devices="cpu"),
+}
+# These make one program, with no slices.
+PROGRAMS = {
+    "backward_induction": lambda mdp: jaxdp.backward_induction(mdp, 5),
+    "occupancy": lambda mdp: jaxdp.occupancy(mdp, first_action(mdp), 0),
+    "solve_under_jit": jaxdp.solve,
+}
+
+
+def compiled(solver, mdp, **changes):
+    if solver in SOLVERS:
+        return h100.compile_solver(lambda: SOLVERS[solver](mdp), **changes)
+    with jax.enable_x64(mdp.dtype == np.float64):
+        return h100.compile_function(PROGRAMS[solver], mdp)
+
+
+def most_temporary_bytes(solver, mdp, program):
+    """The size of the table, with three exceptions."""
+    table, members = program.argument_bytes, np.prod(mdp.batch_shape)
+    if solver == "robust_value_iteration":  # it ranks the outcomes of every row, in every sweep
+        return 8 * members * table
+    if isinstance(mdp, jaxdp.FunctionMDP):  # XLA may write out the outcomes of one block
+        return 3 * mdp.dtype.itemsize * min(mdp.sweep_entries, 2**26)
+    if solver in ("reach_probability", "shortest_path") and isinstance(mdp, jaxdp.DenseMDP):
+        return 3 * table
+    return table
+
+
+def innermost(loops):
+    depths = [loop.depth for loop in loops[1:]] + [0]
+    return [loop for loop, following in zip(loops, depths, strict=True) if following <= loop.depth]
+
+
+def assert_lean(solver, mdp, program):
+    """Temporaries are small, and no counted loop visits the states one by one."""
+    assert program.temporary_bytes < most_temporary_bytes(solver, mdp, program)
+    assert max([program.launches] + [loop.trips for loop in program.loops]) < 600
+
+
+def test_the_counts_of_a_known_program():
+    def program(x, rows):
+        def eight_steps(x):
+            with jax.named_scope("round"):
+                x = lax.fori_loop(0, 8, lambda _, x: jnp.sin(x), x)
+            return lax.while_loop(lambda x: x[0] < 1, lambda x: 2 * x, x)
+
+        return lax.while_loop(lambda x: x[1] < 1, eight_steps, x).at[rows].add(x)
+
+    counts = h100.compile_function(program, np.zeros(5000, np.float32), np.zeros(5000, np.int32))
+    outer, inner = counts.loops
+    assert (outer.depth, outer.waits, outer.steps) == (0, 2, 8)
+    assert 16 < outer.launches <= 20  # a sine and a counter for each step
+    assert inner == (1, 2, 1, 1, 1)  # the product and the test
+    assert counts.atomic_sums == 1
+
+
+@pytest.mark.parametrize("light", [True, False], ids=["light", "heavy"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_sweep_of_value_iteration_takes_at_most_12_launches(storage, dtype, light):
+    mdp = model(storage, dtype)
+    program = compiled("value_iteration", mdp, **({} if light else {"light": Light()}))
+    [loop] = program.loops
+    assert (loop.waits, loop.steps) == (1, 8 if light else 1)
+    assert loop.launches <= 12 * loop.steps
+    assert_lean("value_iteration", mdp, program)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_large_function_model_takes_a_few_more_launches_for_each_block(dtype):
+    mdp = function(dtype, 0.95, states=10**6, outcomes=20)
+    program, blocks = compiled("value_iteration", mdp), -(-mdp.sweep_entries // 2**26)
+    assert blocks == 3
+    assert program.loops[0].launches <= 12 + 11 * blocks
+    assert_lean("value_iteration", mdp, program)
+
+
+def pairings():
+    """`solve` on everything, and each other solver in both precisions. The rest are slow."""
+    others = [name for name in [*SOLVERS, *PROGRAMS] if name not in ("solve", "value_iteration")]
+    turns = zip(itertools.product(others, DTYPES), itertools.cycle(reversed(STORAGES)))
+    quick = {(solver, storage, dtype) for (solver, dtype), storage in turns}
+    for case in itertools.product(["solve", *others], STORAGES, DTYPES):
+        if case[:2] == ("robust_value_iteration", "kronecker"):  # which it refuses
+            continue
+        yield pytest.param(
+            *case, marks=[] if case[0] == "solve" or case in quick else pytest.mark.slow
+        )
+
+
+@pytest.mark.parametrize(("solver", "storage", "dtype"), list(pairings()))
+def test_each_solver_is_lean_and_takes_8_sweeps_between_waits(solver, storage, dtype):
+    mdp = model(storage, dtype)
+    program = compiled(solver, mdp)
+    assert_lean(solver, mdp, program)
+    if solver in SOLVERS:
+        assert all(loop.steps >= 8 * loop.waits for loop in innermost(program.loops))
+    if solver == "solve":  # each of these steps is two sweeps
+        assert all(2 * loop.steps >= 8 * loop.waits for loop in program.loops)
+    if solver in ("solve", "q_value_iteration") and storage != "compressed":
+        assert program.atomic_sums == 0
+
+
+@pytest.mark.parametrize("storage", ["dense", "padded", "compressed"])
+def test_finishing_float32_in_float64_does_not_copy_the_table(storage):
+    mdp = model(storage, "float32")
+    assert_lean("solve", mdp, compiled("solve", mdp, stage=Stage(widened=True), fallbacks=True))
