@@ -4,17 +4,17 @@ import os
 import time
 
 
-def works(budget):
+def works():
     return {}
 
 
-def raises(budget):
+def raises():
     raise MemoryError("too large")
 
 
-def crashes(budget):
+def crashes():
     os._exit(1)
 
 
-def hangs(budget):
+def hangs():
     time.sleep(600)

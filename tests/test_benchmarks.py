@@ -124,11 +124,11 @@ def test_a_run_fills_in_the_page(monkeypatch, tmp_path):
 
 def test_a_job_that_raises_crashes_or_hangs_costs_only_itself():
     rows, process = [], Process(sys.executable)
-    jobs = [Job(job.__name__, 1, job) for job in (faults.raises, faults.crashes, faults.works)]
+    jobs = [Job(job.__name__, job) for job in (faults.raises, faults.crashes, faults.works)]
     try:
         run_lane(process, jobs, time.monotonic() + 120, rows.append)
         run_lane(
-            process, [Job("hangs", 1, faults.hangs), jobs[-1]], time.monotonic() + 0.2, rows.append
+            process, [Job("hangs", faults.hangs), jobs[-1]], time.monotonic() + 0.2, rows.append
         )
     finally:
         process.stop()
@@ -143,15 +143,14 @@ def test_a_job_that_raises_crashes_or_hangs_costs_only_itself():
 
 @pytest.mark.slow
 def test_the_gpu_command_rehearses_on_a_cpu(python, tmp_path):
-    names = ["check/bellman_backup", "curve/local/float32"]
-    names += ["workload/batch-tiny/float64", "baselines/batch-tiny/float64"]
+    names = ["sweep/local/float64/1000", "batch/16", "graphs/off/batch/16", "check/bellman_backup"]
     only = [f"--only={name}" for name in names]
     with python("-m", "benchmarks.gpu", "--rehearse", "--out", tmp_path, *only) as process:
         output, _ = process.communicate()
     assert process.returncode == 0, output
+    assert "left out" not in output
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
     assert [row["name"] for row in rows if row["lane"] == "gpu"] == names
-    assert [row["name"] for row in rows if row["lane"] == "cpu"] == names[1:]
-    assert "JAX by hand VI" in json.dumps([row for row in rows if row["name"] == names[-1]])
-    assert "SciPy" in output
+    assert [row["name"] for row in rows if row["lane"] == "cpu"] == names[:2]
+    assert "JAX by hand VI" in json.dumps([row for row in rows if row["name"] == "batch/16"])
     assert (tmp_path / "gpu.png").exists()

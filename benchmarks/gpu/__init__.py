@@ -2,82 +2,89 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.race import against_peer
 from benchmarks.report import duration, figure_file, ratio, size, table
 
-COLOURS = {"gpu": "tab:green", "cpu": "tab:blue"}
 
-
-def _of_kind(kind: str, rows: list[dict]) -> dict[tuple[str, ...], dict[str, dict]]:
-    """For jobs named "kind/name/dtype": `{(name, dtype): {lane: row}}`."""
+def _of_kind(kind: str, rows: list[dict]) -> dict[str, dict[str, dict]]:
+    """For the jobs named "kind/name": `{name: {lane: row}}`."""
     found: dict = {}
     for row in sorted(rows, key=lambda row: row["lane"] != "gpu"):
-        first, *key = row["name"].split("/")
+        first, _, name = row["name"].partition("/")
         if first == kind:
-            found.setdefault(tuple(key), {})[row["lane"]] = row
+            found.setdefault(name, {})[row["lane"]] = row
     return found
 
 
-def _baseline(point: dict) -> dict | None:
-    return point["baseline"] if point.get("baseline", {}).get("correct") else None
+def _compared(lanes: dict[str, dict]) -> list[str]:
+    """The GPU against jaxdp on the CPU, and against the best baseline on either."""
+    gpu, cpu = (lanes.get(lane, {}).get("seconds") or None for lane in ("gpu", "cpu"))
+    peers = [
+        peer | {"peer": f"{peer['peer']}, {lane.upper()}"}
+        for lane, row in lanes.items()
+        for peer in row["peers"]
+    ]
+    best = against_peer({"seconds": gpu, "peers": peers if gpu else []})
+    return [duration(gpu), duration(cpu), ratio(gpu and cpu and cpu / gpu), *best]
 
 
-def _curves(rows: list[dict]) -> str:
+COMPARED = ["GPU", "CPU", "CPU ÷ GPU", "best baseline", "its time", "÷ GPU"]
+
+
+def _sweeps(rows: list[dict]) -> str:
     cells = []
-    for (_, dtype), lanes in _of_kind("curve", rows).items():
-        for lane, row in lanes.items():
-            point = row["points"][-1]
-            other = _baseline(point)
-            largest = f"{point['size']:,} {row['varied']}"
-            cells.append([row["label"], dtype, lane.upper(), largest, duration(point["seconds"])])
-            speed = point["bytes"] / point["seconds"]
-            peak = max(speed, row["bandwidth"])  # the sweep is itself a measurement of it
-            cells[-1].append(f"{speed / peak:.0%} of {size(peak)}/s" if speed else "–")
-            cells[-1].append(f"{other['name']}, {duration(other['seconds'])}" if other else "–")
-    return table(["model", "type", "on", "largest", "its sweep", "bandwidth", "baseline"], cells)
+    for name, lanes in _of_kind("sweep", rows).items():
+        (model, dtype, states), gpu, share = name.split("/"), lanes.get("gpu", {}), "–"
+        if gpu.get("bytes") and gpu["seconds"]:
+            share = f"{gpu['bytes'] / gpu['seconds'] / gpu['bandwidth']:.0%}"
+            share += f" of {size(gpu['bandwidth'])}/s"
+        cells.append([model, f"{int(states):,}", dtype, *_compared(lanes), share])
+    return table(["one sweep", "states", "type", *COMPARED, "the GPU's bandwidth"], cells)
 
 
-def _workloads(rows: list[dict]) -> str:
-    cells, baselines = [], _of_kind("baselines", rows)
-    for key, lanes in _of_kind("workload", rows).items():
-        gpu, cpu = (lanes.get(lane, {}).get("solve") for lane in COLOURS)
-        peers = [
-            peer | {"peer": f"{peer['peer']}, on the {lane.upper()}"}
-            for lane, row in baselines.get(key, {}).items()
-            for peer in row["peers"]
-        ]
-        cells.append([*key, duration(gpu), duration(cpu), ratio(gpu and cpu and cpu / gpu)])
-        cells[-1] += against_peer({"solve": gpu, "peers": peers if gpu else []}, "solve")
-        cells[-1].append(duration(lanes.get("gpu", {}).get("from_arrays")))
-    header = ["workload", "type", "GPU", "CPU", "CPU ÷ GPU", "best baseline", "its time", "÷ GPU"]
-    return table([*header, "GPU, from host arrays"], cells)
+def _solves(kind: str, heading: str, rows: list[dict]) -> str:
+    cells = [
+        [name, *_compared(lanes)]
+        + [duration(lanes.get("gpu", {}).get(part)) for part in ("transfer", "from_arrays")]
+        for name, lanes in _of_kind(kind, rows).items()
+    ]
+    return table([heading, *COMPARED, "transfer to the GPU", "GPU, from host arrays"], cells)
+
+
+def _graphs(rows: list[dict]) -> str:
+    times = {row["name"]: row.get("seconds") for row in rows if row["lane"] == "gpu"}
+    names = dict.fromkeys(name.partition("/")[2] for name in _of_kind("graphs", rows))
+    prefixes = "graphs/off/", "", "graphs/on/"
+    cells = [[name, *(duration(times.get(x + name)) for x in prefixes)] for name in names]
+    return table(["CUDA graphs", "off", "XLA's default", "loops too"], cells)
 
 
 def tables(rows: list[dict]) -> dict[str, str]:
-    checks = f"Checks passed in the GPU's lane: {len(_of_kind('check', rows))}."
-    picture = "![The CPU against the GPU](figures/gpu.png)"
-    return {"gpu": "\n\n".join([checks, _workloads(rows), _curves(rows), picture])}
+    parts = [
+        _sweeps(rows),
+        _solves("batch", "`value_iteration`, members", rows),
+        _solves("workload", "`solve`", rows),
+        _graphs(rows),
+        f"Other checks passed on the GPU: {len(_of_kind('check', rows))}.",
+        "![The CPU against the GPU](figures/gpu.png)",
+    ]
+    return {"gpu": "\n\n".join(parts)}
 
 
 def plot(rows: list[dict], folder: Path) -> None:
-    curves, workloads = _of_kind("curve", rows), _of_kind("workload", rows)
-    with figure_file(folder / "gpu.png", (14, 8)) as figure:
-        *others, last = figure.subplots(2, 3).flat
-        panels = dict(zip(dict.fromkeys(name for name, _ in curves), others, strict=False))
-        for (name, dtype), lanes in curves.items():
-            for lane, row in lanes.items():
-                panels[name].set(title=row["label"], xlabel=row["varied"], ylabel="seconds a sweep")
-                style = "o-" if dtype == "float64" else "s--"
-                label = f"{lane.upper()}, {dtype}"
-                points = np.array([[p["size"], p["seconds"]] for p in row["points"]])
-                panels[name].loglog(*points.T, style, color=COLOURS[lane], label=label)
-                panels[name].legend(fontsize="small")
-        for position, lanes in enumerate(workloads.values()):
-            for lane, row in lanes.items():
-                last.semilogx(row["solve"], position, "o", color=COLOURS[lane])
-        last.set_yticks(range(len(workloads)), [", ".join(key) for key in workloads], size="small")
-        last.set(title="workloads (green: GPU, blue: CPU)", xlabel="seconds a solve")
-        last.invert_yaxis()
-        last.grid(True, alpha=0.3)
+    curves: dict[tuple[str, str], list[tuple[int, float]]] = {}
+    for row in rows:
+        series, _, count = row["name"].rpartition("/")
+        if series == "batch" or (series.startswith("sweep/") and series.endswith("/float32")):
+            curves.setdefault((series, row["lane"]), []).append((int(count), row["seconds"]))
+    with figure_file(folder / "gpu.png", (11, 4.5)) as figure:
+        sweeps, batches = figure.subplots(1, 2)
+        sweeps.set(title="one sweep, float32", xlabel="states", ylabel="seconds")
+        batches.set(title="value iteration on a batch", xlabel="members", ylabel="seconds")
+        colours = sorted({series for series, _ in curves})
+        for (series, lane), points in sorted(curves.items()):
+            axes, style = batches if series == "batch" else sweeps, "o-" if lane == "gpu" else "s:"
+            label = ", ".join([*series.split("/")[1:2], lane.upper()])
+            colour = f"C{colours.index(series)}"
+            axes.loglog(*zip(*points, strict=True), style, color=colour, label=label)
+            axes.legend(fontsize="small")

@@ -17,16 +17,18 @@ from benchmarks import gpu as page, report
 from benchmarks.gpu.jobs import Job, plan
 from benchmarks.peers import PeerError, Process
 
-OVERRUN = 6  # a job is stopped once it has taken this many times its share of the time
+LONGEST_JOB = 60  # seconds
 
 
 def worker(lane: str, rehearse: bool) -> Process:
     """The GPU's lane gets a quarter of the cores, for compiling and checking."""
-    environment = {"JAX_PLATFORMS": "cpu"} if lane == "cpu" or rehearse else {}
+    environment = {"JAX_ENABLE_X64": "1"}
+    if lane == "cpu" or rehearse:
+        environment["JAX_PLATFORMS"] = "cpu"
     if lane == "gpu" and rehearse:
         environment["JAXDP_SCHEDULE"] = "gpu"
     setup = f"import os; os.environ.update({environment})"
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    cores = sorted(os.sched_getaffinity(0))
     if quarter := len(cores) // 4:
         setup += (
             f"; os.sched_setaffinity(0, {cores[:quarter] if lane == 'gpu' else cores[quarter:]})"
@@ -35,18 +37,21 @@ def worker(lane: str, rehearse: bool) -> Process:
 
 
 def run_lane(process: Process, jobs: list[Job], deadline: float, keep: Callable) -> None:
-    """Run the jobs, sharing out the time until `deadline`, and `keep` a row for each."""
-    for index, job in enumerate(jobs):
+    """Run the jobs in order until `deadline`, and `keep` a row for each."""
+    setup, flags = process.setup, ""
+    for job in jobs:
         start = time.monotonic()
-        left = deadline - start
-        share = left * job.seconds / sum(later.seconds for later in jobs[index:])
+        if job.flags != flags:
+            process.stop()
+            flags, both = job.flags, f"{os.environ.get('XLA_FLAGS', '')} {job.flags}"
+            process.setup = f"{setup}\nimport os; os.environ['XLA_FLAGS'] = {both.strip()!r}"
         try:
-            if left <= 0:
+            if start >= deadline:
                 raise PeerError("no time was left")
-            row = process.call("run", job.measure, share, patience=min(left, OVERRUN * share))
+            row = process.call("run", job.measure, patience=min(deadline - start, LONGEST_JOB))
         except PeerError as error:
             row = {"failed": str(error)}
-        keep({"name": job.name, "took": time.monotonic() - start, **row})
+        keep({**row, "name": job.name, "took": time.monotonic() - start})
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -56,36 +61,30 @@ def parse_arguments() -> argparse.Namespace:
     add("--seconds", type=float, default=450, help="when to stop measuring (default: 450)")
     add("--only", action="append", metavar="PREFIX", help="such as check, or workload/maze")
     add("--out", type=Path, help="the folder for gpu.json and gpu.png")
-    add("--peer-python", action="append", default=[], help="another interpreter that has peers")
     return parser.parse_args()
 
 
 def main() -> None:
     arguments = parse_arguments()
     deadline, rehearse = time.monotonic() + arguments.seconds, arguments.rehearse
-    partial_run = rehearse or arguments.only
+    partial_run, wanted = rehearse or arguments.only, tuple(arguments.only or [""])
     out = arguments.out or (report.RESULTS / "scratch" if partial_run else report.RESULTS)
     workers = {lane: worker(lane, rehearse) for lane in ("gpu", "cpu")}
-    plans = {
-        lane: [
-            job
-            for job in plan(lane, rehearse, tuple(arguments.peer_python))
-            if job.name.startswith(tuple(arguments.only or [""]))
-        ]
-        for lane in workers
-    }
+    plans = {x: [job for job in plan(x, rehearse) if job.name.startswith(wanted)] for x in workers}
     if not plans["gpu"]:
-        sys.exit("no job's name starts that way; try check, curve, workload or baselines")
+        sys.exit("no job's name starts that way; try sweep, batch, workload, graphs or check")
     record: dict = {"rows": []}
     lock = threading.Lock()
 
     def lane(name: str) -> None:
         def keep(row: dict) -> None:
             with lock:
-                record["machine"]["versions"] |= row.pop("versions", {})
                 record["rows"].append(row | {"lane": name})
                 report.save(out / "gpu.json", record)
             outcome = "ok" if report.succeeded(row) else row.get("failed", "wrong answer")
+            for peer in row.get("peers", []):
+                if not report.succeeded(peer):
+                    outcome += f"; left out {peer['peer']}: {peer.get('failed', 'wrong answer')}"
             print(f"{name}: {row['name']}, {row['took']:.0f} s: {outcome}", file=sys.stderr)
 
         run_lane(workers[name], plans[name], deadline, keep)

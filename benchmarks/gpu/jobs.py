@@ -1,9 +1,12 @@
-"""What the GPU command runs. Each job runs in a worker, on the device that JAX chooses there."""
+"""What the GPU command measures. Each job runs in a worker, on the device that JAX chooses there.
 
-import os
+Compiling takes most of a job's time, so each makes few programs, and checks the answers it times.
+"""
+
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -11,42 +14,136 @@ import jax
 import numpy as np
 
 import jaxdp
-from benchmarks import functions
-from benchmarks.cases import Case
-from benchmarks.gpu.curves import Series, measure_series
-from benchmarks.gpu.throughput import Hashed, like_accelerator
-from benchmarks.peers import Peers, Setting
-from benchmarks.race import Options, check, time_peers
+from benchmarks import functions, report
+from benchmarks.cases import Case, garnet
+from benchmarks.gpu import baselines
+from benchmarks.gpu.throughput import DISCOUNT, Hashed, like_accelerator, memory_bandwidth
+from benchmarks.peers.solvers import plain_arrays, plain_jax
+from benchmarks.race import Options, check
+from benchmarks.reference import corrected, judge
+from benchmarks.suites import structured
 from benchmarks.suites.workloads import WORKLOADS
-from benchmarks.timing import best_time, timed
+from benchmarks.timing import best_time
 from jaxdp import problems
 
-DTYPES = {"float32": np.float32, "float64": np.float64}
-DECADES = tuple(10**power for power in range(3, 9))
-DENSE, GENERATED = (100, 300, 1000, 4000, 16_000, 32_000, 48_000), (500, 2000, *DECADES[1:4])
-SPARSE, MEMBERS = Hashed("sparse", 0, outcomes=4), (8, 64, 4096, 65_536)
-# name: (the series, the seconds that it should need)
-CURVES = {
-    "dense": (Series("dense", Hashed("dense", 0), "states", DENSE), 14),
-    "generated": (Series("generated full rows", Hashed("function", 0), "states", GENERATED), 40),
-    "sparse": (Series("sparse", SPARSE, "states", DECADES[1:]), 12),
-    "local": (Series("sparse, local", replace(SPARSE, reach=32), "states", DECADES[1:]), 12),
-    "batch": (Series("dense, 64 states", Hashed("dense", 64, 8), "members", MEMBERS), 6),
+# name: (the model, its numbers of states)
+SWEEPS = {
+    "dense": (Hashed("dense", 0), (1000, 6000, 24_000)),
+    "local": (Hashed("sparse", 0, outcomes=4, reach=32), (10**4, 10**6, 3 * 10**7)),
+    "scattered": (Hashed("sparse", 0, outcomes=4), (10**4, 10**6, 3 * 10**7)),
+    "function": (Hashed("function", 0, outcomes=4, reach=32), (10**5, 10**6, 3 * 10**7)),
 }
+MEMBERS = 16, 256, 4096, 65_536
+# The operations that XLA may record in CUDA graphs. Its default leaves out loops and branches.
+GRAPHS = {"off": "", "on": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE"}
+FIRST_SWEEPS, REPEAT_SECONDS = 8, 0.2
 
 
 @dataclass(frozen=True)
 class Job:
     name: str
-    seconds: float  # what it should need; only the proportions count
-    measure: Callable[[float], dict]  # takes its share of the time left
+    measure: Callable[[], dict]
+    flags: str = ""  # for XLA, which reads them when a worker starts
 
 
-def check_function(name: str, form: str, dtype: Any, quick: bool, budget: float) -> dict:
-    return functions.check(name, form, functions.STATES[form][0 if quick else 1] // 4 + 12, dtype)
+def _baselines(makers: dict[str, tuple[str, Callable]], is_right: Callable) -> list[dict]:
+    """Time those whose package is installed. One that fails costs only itself."""
+    rows = []
+    for name, (package, make) in makers.items():
+        if importlib.util.find_spec(package):
+            try:
+                correct = bool(is_right(np.asarray((run := make())())))
+                outcome = {"correct": correct, "seconds": best_time(run, REPEAT_SECONDS)}
+            except Exception as error:
+                outcome = {"failed": f"{type(error).__name__}: {error}"}
+            rows.append({"peer": name, **outcome})
+    return rows
 
 
-def check_full_precision(budget: float) -> dict:
+def sweep(spec: Hashed, quick: bool) -> dict:
+    """A sweep of value iteration, as the difference between a short run and a longer one."""
+    tables = None if spec.form == "function" else spec.stored()
+    mdp, more = spec.model(tables), 64 if spec.entries < 2**28 else 16
+
+    def iterate(sweeps: int) -> jax.Array:
+        return jaxdp.value_iteration(mdp, theta=1e-30, max_iterations=sweeps, throw=False).values
+
+    values = iterate(FIRST_SWEEPS)
+    expected = spec.backup(np.asarray(values), 0, 8)
+
+    def is_right(answer: Any) -> bool:
+        return np.allclose(answer[:8], expected, rtol=1e-4)
+
+    correct = is_right(np.asarray(iterate(FIRST_SWEEPS + 1)))
+    runs = FIRST_SWEEPS, FIRST_SWEEPS + more
+    short, long = (best_time(partial(iterate, count), REPEAT_SECONDS, 2) for count in runs)
+    makers = {}
+    if tables is not None:
+        given = jax.tree.map(lambda table: table[None], tables), DISCOUNT, values
+        makers["PyTorch"] = "torch", partial(baselines.torch_sweep, *given)
+        if not like_accelerator():
+            makers = {"numba": ("numba", partial(baselines.numba_sweep, *given))}
+    return {
+        "seconds": max(long - short, 0) / more,
+        "bytes": spec.nbytes,
+        "bandwidth": memory_bandwidth(jax.devices()[0], quick),
+        "peers": _baselines(makers, is_right),
+        "correct": correct,
+    }
+
+
+def _tables(case: Case) -> tuple:
+    """As the baselines take them."""
+    case = case.tabulated()
+    rows = [None, case.transitions]
+    if case.transitions is None:
+        rows = np.broadcast_arrays(case.successors, case.probabilities)
+    rows = [x if x is None else x.reshape(-1, *x.shape[-3:]) for x in rows]
+    return *rows, case.rewards.reshape(-1, *case.rewards.shape[-2:])
+
+
+def race(make: Callable[[], Case], solver: Callable, peers: bool = True) -> dict:
+    """A solve of a model that lies on the device; moving it there; and all from the arrays."""
+    case = make()
+    solve, mdp, row = partial(solver, tol=case.tol), case.model(), {}
+    if like_accelerator():
+        move = partial(jax.device_put, jax.tree.map(np.asarray, mdp), jax.devices()[0])
+        mdp, row["transfer"] = move(), best_time(move, REPEAT_SECONDS)
+    truth, verdict = check(case, solve(mdp))
+    row |= verdict | {"seconds": best_time(partial(solve, mdp), REPEAT_SECONDS, 2)}
+    if not peers:
+        return row
+    row["from_arrays"] = best_time(partial(case.solve, solver), REPEAT_SECONDS, 2)
+
+    tables, problem = _tables(case), (float(case.discount), case.tol)
+    makers = {"numba MPI": ("numba", partial(baselines.numba_solve, tables, *problem))}
+    if like_accelerator():
+        makers = {
+            "JAX by hand VI": ("jax", lambda: plain_jax(plain_arrays(case), case, "vi")),
+            "PyTorch VI": (
+                "torch",
+                lambda: baselines.torch_solve(jax.device_put(tables), *problem),
+            ),
+        }
+
+    def is_right(values: np.ndarray) -> bool:
+        return judge(case, corrected(case, values.reshape(truth.shape)), truth)["correct"]
+
+    return row | {"peers": _baselines(makers, is_right)}
+
+
+def small_models(members: int) -> Case:
+    return garnet(16, 4, 3, batch_shape=members)
+
+
+def savings(quick: bool) -> dict:
+    """The largest savings model of the structured suite, beside JAX written by hand for it."""
+    found = structured.jobs(Options(quick))
+    row = [job for name, job in found.items() if name.startswith("savings")][-1]()
+    return row | {"from_arrays": row["seconds"]}
+
+
+def check_full_precision() -> dict:
     """Shared dynamics make a matrix product, which a GPU rounds to three digits unless told."""
     case = WORKLOADS["shared-dynamics"].make(quick=True).astype(np.float32)
     values = case.rewards[..., 0]
@@ -55,95 +152,46 @@ def check_full_precision(budget: float) -> dict:
     return {"error": error.max(), "correct": error.max() < 1e-5}
 
 
-def check_undiscounted(budget: float) -> dict:
+def check_undiscounted() -> dict:
     """From half the goal, the gambler stakes everything and wins with the chance of heads."""
-    solution = jaxdp.solve(problems.gambler(16, heads=0.4))
+    solution = jaxdp.solve(problems.gambler(16, heads=0.4), devices=jax.devices()[0])
     error = abs(float(solution.values[8]) - 0.4)
     return {"error": error, "correct": error <= float(solution.error_bound)}
 
 
-def check_gradient(budget: float) -> dict:
+def check_gradient() -> dict:
     """Raising every reward by 1 raises each value by 1 / (1 - γ)."""
-    with jax.enable_x64(True):
-        mdp = problems.garnet(50, 4, 3, discount=0.9)
-        slope = jax.grad(lambda r: jaxdp.solve(mdp.replace(rewards=r)).values[0])(mdp.rewards)
-        error = abs(float(slope.sum()) - 10)
+    mdp = problems.garnet(50, 4, 3, discount=0.9)
+    slope = jax.grad(lambda r: jaxdp.solve(mdp.replace(rewards=r)).values[0])(mdp.rewards)
+    error = abs(float(slope.sum()) - 10)
     return {"error": error, "correct": error < 1e-4}
 
 
-def curve(name: str, dtype: str, quick: bool, budget: float) -> dict:
-    series = CURVES[name][0]
-    base = replace(series.base, dtype=DTYPES[dtype])
-    series = replace(series, base=base, sizes=series.sizes[: 2 if quick else None])
-    share = 0.2 if jax.default_backend() == "cpu" else 0.7
-    return measure_series(series, budget, quick, share)
-
-
-@lru_cache(1)
-def _with_truth(name: str, quick: bool) -> tuple[Case, np.ndarray]:
-    case = WORKLOADS[name].make(quick)
-    return case, check(case, jaxdp.solve(case.model(), tol=case.tol))[0]
-
-
-def _case(name: str, dtype: str, quick: bool) -> tuple[Case, np.ndarray]:
-    """float32 cannot hold the workloads' errors, so it is asked for 1e-4 of the largest value."""
-    case, truth = _with_truth(name, quick)
-    if dtype == "float32":
-        case = replace(case.astype(np.float32), tol=1e-4 * float(abs(truth).max()))
-    return case, truth
-
-
-def workload(name: str, dtype: str, quick: bool, budget: float) -> dict:
-    case, truth = _case(name, dtype, quick)
-    solve, seconds = partial(jaxdp.solve, tol=case.tol), min(0.5, budget / 20)
-    mdp = case.model()
-    if like_accelerator():
-        with jax.enable_x64(dtype == "float64"):
-            mdp = jax.device_put(mdp, jax.devices()[0])
-    solution, _ = timed(partial(solve, mdp))
-    return {
-        "solve": best_time(partial(solve, mdp), seconds),
-        "from_arrays": best_time(lambda: solve(case.model()), seconds, at_least=2),
-        "tol": case.tol,
-        **check(case, solution, truth)[1],
-    }
-
-
-@cache
-def _peers(pythons: tuple[str, ...]) -> Peers:
-    # This process has its share of the GPU's memory by now. The peers' take what they need.
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    return Peers(list(pythons))
-
-
-def baselines(name: str, dtype: str, quick: bool, lane: str, pythons: tuple, budget: float) -> dict:
-    case, truth = _case(name, dtype, quick)
-    if lane == "cpu":
-        wanted = ("QuantEcon", "mdpax")
-        settings = [s for s in WORKLOADS[name].contenders if s.peer.startswith(wanted)]
-    else:
-        settings = [Setting("JAX by hand", "vi")]
-        if case.transitions is None:
-            settings.append(Setting("mdpax", "vi", batch=2**14 if case.inventory else 2**20))
-    options = Options(quick=True, peers=_peers(pythons))  # few repeats, to save time
-    peers = time_peers(case, settings, truth, options, cap=budget)
-    return {"peers": peers, "versions": options.peers.versions}
-
-
-def plan(lane: str, quick: bool, pythons: tuple[str, ...]) -> list[Job]:
-    """The jobs of the "gpu" or the "cpu" lane, in order."""
+def plan(lane: str, quick: bool) -> list[Job]:
+    """The jobs of the "gpu" or the "cpu" lane. Those that matter most come first."""
     jobs = []
-    if lane == "gpu":
-        # Three forms and two types in rotation: each function once, each pairing more than once.
-        rotation = zip(functions.QUESTIONS, cycle(functions.STATES), cycle(DTYPES.values()))
-        jobs += [Job(f"check/{at[0]}", 3, partial(check_function, *at, quick)) for at in rotation]
-        others = check_full_precision, check_undiscounted, check_gradient
-        jobs += [Job(other.__name__.replace("_", "/", 1), 5, other) for other in others]
-    for name, (_, seconds) in CURVES.items():
-        jobs += [Job(f"curve/{name}/{t}", seconds, partial(curve, name, t, quick)) for t in DTYPES]
-    for name in WORKLOADS:
-        for dtype in reversed(DTYPES):
-            at = name, dtype, quick
-            jobs.append(Job(f"workload/{name}/{dtype}", 8, partial(workload, *at)))
-            jobs.append(Job(f"baselines/{name}/{dtype}", 5, partial(baselines, *at, lane, pythons)))
+    for name, (model, sizes) in SWEEPS.items():
+        for states, dtype in [*((n, np.float32) for n in sizes), (sizes[1], np.float64)]:
+            spec = replace(model, states=int(states**0.5) if quick else states, dtype=dtype)
+            if lane == "gpu" or 4 * spec.nbytes < report.host_memory():
+                label = f"sweep/{name}/{dtype.__name__}/{spec.states}"
+                jobs.append(Job(label, partial(sweep, spec, quick)))
+    sizes = [int(members**0.5) for members in MEMBERS] if quick else MEMBERS
+    races = {f"batch/{n}": (partial(small_models, n), jaxdp.value_iteration) for n in sizes}
+    races |= {f"workload/{x}": (partial(w.make, quick), jaxdp.solve) for x, w in WORKLOADS.items()}
+    jobs += [Job(name, partial(race, *arguments)) for name, arguments in races.items()]
+    jobs.append(Job("workload/savings", partial(savings, quick)))
+    if lane == "cpu":
+        return jobs
+    for setting, operations in GRAPHS.items():
+        for name in f"batch/{sizes[1]}", "workload/queue":
+            flags = f"--xla_gpu_enable_command_buffer={operations}"
+            jobs.append(Job(f"graphs/{setting}/{name}", partial(race, *races[name], False), flags))
+    others = check_full_precision, check_undiscounted, check_gradient
+    jobs += [Job(other.__name__.replace("_", "/", 1), other) for other in others]
+    # Three forms and two types in rotation: each function once, each pairing more than once.
+    rotation = zip(functions.QUESTIONS, cycle(functions.STATES), cycle([np.float32, np.float64]))
+    for name, form, dtype in rotation:
+        states = functions.STATES[form][0 if quick else 1] // 4 + 12
+        jobs.append(Job(f"check/{name}", partial(functions.check, name, form, states, dtype)))
     return jobs

@@ -1,6 +1,5 @@
-"""The time of one sweep and the speed of memory, on any device, and cheap models of any size."""
+"""The speed of a device's memory, and cheap models of any size."""
 
-import math
 import os
 from dataclasses import dataclass
 from functools import cache, partial
@@ -11,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdp
-from benchmarks.report import host_memory
 from benchmarks.timing import best_time
 
 DISCOUNT = 0.9
@@ -20,10 +18,6 @@ DISCOUNT = 0.9
 def like_accelerator() -> bool:
     """Whether this is an accelerator, or a CPU that rehearses for one."""
     return jax.default_backend() != "cpu" or os.environ.get("JAXDP_SCHEDULE") == "gpu"
-
-
-def device_memory(device: jax.Device) -> int:
-    return (device.memory_stats() or {}).get("bytes_limit") or host_memory()
 
 
 @cache
@@ -57,13 +51,12 @@ class Hashed:
     states: int
     actions: int = 4
     outcomes: int | None = None  # None gives full rows
-    members: int | None = None
     reach: int | None = None  # successors lie among this many next states, and not anywhere
     dtype: Any = np.float64
 
     @property
     def entries(self) -> int:
-        return (self.members or 1) * self.states * self.actions * (self.outcomes or self.states)
+        return self.states * self.actions * (self.outcomes or self.states)
 
     @property
     def nbytes(self) -> int:
@@ -89,27 +82,32 @@ class Hashed:
         reward = (seed >> 8).astype(np.int32).astype(self.dtype) / 2**24
         return successors.astype(np.int32), weights / weights.sum(-1, keepdims=True), reward
 
-    def tables(self, xp: Any) -> tuple:
-        """All of the rows, with the axes `[..., S, A]`."""
-        shape = (self.members,) * bool(self.members) + (self.states, self.actions)
-        return self.rows(xp, xp.arange(math.prod(shape), dtype=np.int32).reshape(shape))
+    def stored(self) -> tuple:
+        """All of the rows, built on the default device. Dense ones have no successors."""
 
-    def model(self) -> Any:
-        """Build it on the default device. float64 needs `jax.enable_x64`."""
-        if self.form == "function":
+        @jax.jit
+        def build() -> tuple:
+            pairs = jnp.arange(self.states * self.actions, dtype=np.int32)
+            successors, *others = self.rows(jnp, pairs.reshape(-1, self.actions))
+            return successors if self.outcomes else None, *others
+
+        return build()
+
+    def model(self, tables: tuple | None = None) -> jaxdp.MDP:
+        """From the `stored` tables, or else as a function. float64 needs `jax.enable_x64`."""
+        if tables is None:
 
             def step(state: jax.Array, action: jax.Array, params: Any) -> tuple:
                 return self.rows(jnp, state * self.actions + action)
 
             # A function model takes its precision from its parameters.
             return jaxdp.FunctionMDP(step, self.states, self.actions, DISCOUNT, self.dtype(0))
-        tables = jax.jit(partial(self.tables, jnp))()
-        if self.form == "dense":
+        if tables[0] is None:
             return jaxdp.DenseMDP(*tables[1:], DISCOUNT)
         return jaxdp.SparseMDP(*tables, DISCOUNT)
 
     def backup(self, values: np.ndarray, start: int, stop: int) -> np.ndarray:
-        """The first member's backup for a range of states, in NumPy."""
+        """The backup of a range of states, in NumPy."""
         pairs = np.arange(start * self.actions, stop * self.actions).reshape(-1, self.actions)
         successors, probabilities, rewards = self.rows(np, pairs)
         return (rewards + DISCOUNT * (probabilities * values[successors]).sum(-1)).max(-1)
