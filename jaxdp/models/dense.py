@@ -27,7 +27,9 @@ class DenseMDP(TableMDP):
     Args:
         transitions: ``[..., S, A, S]``, the probability of each successor.
         rewards: ``[..., S, A]``, unless ``reward_per`` says otherwise; -inf forbids an action.
-        discount: ``[...]``, from 0 to 1.
+        discount: ``[...]``, from 0 to 1. The default, 1, means no discounting.
+        discount_per: ``"state"`` for discounts ``[..., S]`` or ``"action"`` for ``[..., S, A]``,
+            applied to the step that leaves the state. They may exceed 1 in places.
         terminal: ``[..., S]``, the states where the episode is over. They are worth 0.
         feasible: ``[..., S, A]``, the allowed actions. The rows of the others are ignored.
         episodic: whether a row may sum to less than 1, the remainder ending the episode.

@@ -17,6 +17,7 @@ from jaxdp.arrays import Array
 from jaxdp.axes import member_axes, pytree, static
 from jaxdp.models.base import MDP
 from jaxdp.runtime.batch import Batch
+from jaxdp.transitions.padded import Padded
 from jaxdp.transitions.pairs import Pairs
 from jaxdp.transitions.process import Block, Constants, Process
 from jaxdp.transitions.reductions import gather
@@ -127,9 +128,10 @@ class ShardedProcess(Process):
 
         def from_owners(part: Process) -> Block:
             owners = states // share, jnp.arange(len(states))
-            return jax.tree.map(
-                lambda x: lax.all_gather(x, names)[owners], part.block(states % share)
-            )
+            # As plain rows, because a storage may hold arrays that do not run over states.
+            block = part.block(states % share)
+            block = dataclasses.replace(block, transitions=Padded(*block.transitions.outcomes()))
+            return jax.tree.map(lambda x: lax.all_gather(x, names)[owners], block)
 
         return self._on_parts(from_owners)
 

@@ -12,7 +12,7 @@ import jaxdp
 from jaxdp import DenseMDP, FunctionMDP, SparseMDP
 from jaxdp.runtime import schedules, tuning
 from jaxdp.transitions import listing
-from tests import reference, test_transitions
+from tests import reference, test_product, test_transitions
 from tests.test_batches import assert_within_bound
 
 DEVICES = jax.devices()
@@ -168,3 +168,9 @@ def test_a_checkpoint_resumes_on_other_devices(tmp_path):
     part = jaxdp.value_iteration(mdp, checkpoint=path, time_limit=0, throw=False)
     assert not part.converged.any()
     assert_within_bound(jaxdp.value_iteration(mdp, checkpoint=path, devices=DEVICES), OPTIMUM[:7])
+
+
+def test_a_storage_with_arrays_that_have_no_state_axis():
+    case = test_product.Case()
+    solution = jaxdp.async_value_iteration(case.table(), devices=DEVICES)
+    assert_within_bound(solution, test_product.optimum(case.rows(), case.rewards))
