@@ -61,9 +61,11 @@ def test_traced_objects_are_left_to_their_repr():
     assert pages == [None, None]
 
 
-def test_only_a_batch_of_solutions_can_be_iterated_over():
+def test_only_a_batch_can_be_iterated_over():
     single = jaxdp.solve(FOREST)
     batch = jax.tree.map(lambda field: np.stack([field, field]), single)
     assert [member.values[0] for member in batch] == [single.values[0]] * 2
-    with pytest.raises(TypeError, match="no batch axes"):
-        list(single)
+    assert [float(member.discount) for member in FOREST.replace(discount=[0.5, 1])] == [0.5, 1]
+    for unbatched in single, FOREST:
+        with pytest.raises(TypeError, match="no batch axes"):
+            list(unbatched)

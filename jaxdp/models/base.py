@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
@@ -42,7 +43,15 @@ _ONE_DISCOUNT = dict.fromkeys(("discount_per", *VARYING))
 
 
 class MDP(abc.ABC):
-    """A finite MDP, or a batch of them: an immutable pytree whose leading axes are batch axes."""
+    """A finite MDP, or a batch of them: an immutable pytree whose leading axes are batch axes.
+
+    This is the base class of all models. ``batch[i]`` is a member, indexed as in an array.
+
+    Example:
+        >>> batch = jaxdp.problems.forest().replace(discount=[0.5, 0.9])
+        >>> batch.batch_shape, batch[1]
+        ((2,), DenseMDP(states=3, actions=2, discount=0.9, float64))
+    """
 
     _ARRAYS: ClassVar[tuple[str, ...]]
     _STATIC: ClassVar[tuple[str, ...]]
@@ -100,11 +109,13 @@ class MDP(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def num_states(self) -> int: ...
+    def num_states(self) -> int:
+        """S, the number of states."""
 
     @property
     @abc.abstractmethod
-    def num_actions(self) -> int: ...
+    def num_actions(self) -> int:
+        """A, the number of actions."""
 
     @abc.abstractmethod
     def member_axes(self) -> list[str]:
@@ -131,10 +142,12 @@ class MDP(abc.ABC):
         """The keyword arguments from which the constructor builds an equal model."""
 
     @abc.abstractmethod
-    def to_dense(self) -> "DenseMDP": ...
+    def to_dense(self) -> "DenseMDP":
+        """The same model with a probability for every successor, if that fits in memory."""
 
     @abc.abstractmethod
-    def to_sparse(self) -> "SparseMDP": ...
+    def to_sparse(self) -> "SparseMDP":
+        """The same model with a list of the possible outcomes, if that fits in memory."""
 
     def widened(self) -> Self:
         """The same member, computing in float64. Call it with x64 enabled."""
@@ -203,6 +216,7 @@ class MDP(abc.ABC):
 
     @property
     def dtype(self) -> np.dtype:
+        """The precision in which the model is solved, float32 or float64."""
         return self._discount.dtype
 
     @property
@@ -222,6 +236,7 @@ class MDP(abc.ABC):
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
+        """The lengths of the batch axes; ``()`` for a single model."""
         return self._discount.shape
 
     def _check_names(self, changes: dict[str, Any], names: tuple[str, ...]) -> None:
@@ -363,6 +378,12 @@ class MDP(abc.ABC):
         with jax.enable_x64(True):
             model = jax.tree.unflatten(structure, map(members, leaves, self.member_axes()))
         return model._with(labels=self.labels)
+
+    def __iter__(self) -> Iterator[Self]:
+        """Over the first batch axis. Python's own rule would find a single model empty."""
+        if not self.batch_shape:
+            raise TypeError("this model has no batch axes to iterate over")
+        return map(self.__getitem__, range(self.batch_shape[0]))
 
     def vmap_axes(self) -> Self:
         """``in_axes`` for ``jax.vmap`` over the first batch axis: None for the shared fields."""
