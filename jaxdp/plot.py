@@ -50,7 +50,7 @@ def grid_values(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> layout = ["S.G", ".H."]
         >>> ax = grid_values(jaxdp.solve(jaxdp.problems.grid_world(layout)), layout)
         >>> ax.figure.savefig("grid.png")
@@ -130,7 +130,7 @@ def convergence(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> ax = convergence(jaxdp.value_iteration(jaxdp.problems.forest(), history=20))
         >>> ax.get_yscale()
         'log'
@@ -186,7 +186,7 @@ def sweep_lines(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> result = jaxdp.sweep(jaxdp.problems.forest, fire=[0.1, 0.5], discount=[0.5, 0.9])
         >>> len(sweep_lines(result, "values", "fire", "discount", state=0).lines)
         2
@@ -253,7 +253,7 @@ def sweep_heat_map(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> result = jaxdp.sweep(jaxdp.problems.forest, fire=[0.1, 0.5], discount=[0.5, 0.9])
         >>> sweep_heat_map(result, "values", "fire", "discount", state=0).get_xlabel()
         'fire'

@@ -63,7 +63,7 @@ class Solution:
         gains: ``[..., S]``, the long-run average reward from each state.
         labels: the names of states and actions, if the model has any.
 
-    Example:
+    Examples:
         >>> solution = jaxdp.solve(jaxdp.problems.forest(discount=[0.5, 0.9]))
         >>> solution.values.shape
         (2, 3)

@@ -36,7 +36,7 @@ def save(path: archive.PathLike, item: Any) -> None:
         path: the file.
         item: what to write.
 
-    Example:
+    Examples:
         >>> save("forest.npz", jaxdp.problems.forest())
         >>> load("forest.npz").num_states
         3
@@ -67,7 +67,7 @@ def load(path: archive.PathLike) -> Any:
     Returns:
         The model, `Experience`, `Solution` or `SweepResult`.
 
-    Example:
+    Examples:
         >>> save("forest.npz", jaxdp.problems.forest())
         >>> load("forest.npz").num_states
         3

@@ -84,7 +84,7 @@ def solve_constrained(
     Returns:
         A `ConstrainedSolution`, whose ``policy[..., S, A]`` may have to randomise.
 
-    Example:
+    Examples:
         >>> waiting = np.tile([1.0, 0.0], (1, 3, 1))  # a cost of 1 for each year without a cut
         >>> solve_constrained(jaxdp.problems.forest(), waiting, [8.0], 0).costs.round(3)
         array([8.])

@@ -55,7 +55,7 @@ def occupancy(
         With T stages, the distribution at each: ``[..., T + 1, S]``, or ``[..., T, S, A]`` per
         action. It is not discounted, and a terminal state keeps what reaches it.
 
-    Example:
+    Examples:
         >>> occupancy(jaxdp.problems.forest(), [0, 0, 0], start=0).round(2)
         array([1.9 , 1.54, 6.56])
     """
@@ -95,7 +95,7 @@ def stationary_distribution(
     Returns:
         Shares ``[..., S]``.
 
-    Example:
+    Examples:
         >>> stationary_distribution(jaxdp.problems.forest(), [0, 0, 0]).round(2)
         array([0.1 , 0.09, 0.81])
     """

@@ -33,7 +33,7 @@ def transition_matrix(mdp: MDP, policy: Any) -> Array:
         ``[..., S, S]``, with a row for each present state. Nothing follows a terminal state, so its
         row is 0.
 
-    Example:
+    Examples:
         >>> transition_matrix(jaxdp.problems.forest(), [0, 1, 0])
         array([[0.1, 0.9, 0. ],
                [1. , 0. , 0. ],
@@ -58,7 +58,7 @@ def successor_representation(mdp: MDP, policy: Any) -> Array:
         the policy's values. Arriving at a terminal state counts as one visit, and at γ = 1 a state
         that can be visited for ever counts ``inf``.
 
-    Example:
+    Examples:
         >>> successor_representation(jaxdp.problems.forest(), [0, 0, 0])[0].round(2)
         array([1.9 , 1.54, 6.56])
     """

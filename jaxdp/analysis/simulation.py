@@ -84,7 +84,7 @@ def simulate(
     Returns:
         Each episode's discounted return, length and ending, and what was recorded.
 
-    Example:
+    Examples:
         >>> simulate(jaxdp.problems.forest(), [1, 1, 1], start=2, steps=5).returns
         array([2.])
     """

@@ -55,7 +55,7 @@ def from_gymnasium(
     Returns:
         A model with the states and actions of ``P``, sparse unless its rows are over half full.
 
-    Example:
+    Examples:
         >>> from_gymnasium({0: {0: [(1.0, 0, 1.0, False)]}}, 0.9).num_states
         1
     """
@@ -96,7 +96,7 @@ def to_gymnasium(mdp: MDP, start: Any = None) -> "gymnasium.Env":
     Returns:
         A ``gymnasium.Env`` with discrete observations and actions.
 
-    Example:
+    Examples:
         >>> to_gymnasium(jaxdp.problems.forest(), start=2).reset(seed=0)[0]
         2
     """

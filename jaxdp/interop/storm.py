@@ -67,7 +67,7 @@ def from_storm(
     Returns:
         A sparse model, in which the choices that a state lacks are infeasible.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> walk = "mdp const int N; module m x : [0..N]; [] x<N -> (x'=x+1); endmodule"
         >>> _ = Path("walk.prism").write_text(walk)

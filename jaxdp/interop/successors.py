@@ -52,7 +52,7 @@ def from_successors(
     Returns:
         A labelled model, sparse unless its rows are over half full.
 
-    Example:
+    Examples:
         >>> def outcomes(left):
         ...     return {"roll": [(0.5, left - 1, 1), (0.5, left, 1)]} if left else {}
         >>> from_successors(2, outcomes, 1.0).labels.states

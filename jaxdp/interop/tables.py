@@ -63,7 +63,7 @@ def from_table(
     Returns:
         A labelled model, sparse unless its rows are over half full.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> row = {"state": "a", "action": "stay", "next_state": "a", "probability": 1, "reward": 2}
         >>> from_table(pd.DataFrame([row]), 0.9).labels.actions
@@ -147,7 +147,7 @@ def experience_from_table(
     Returns:
         A labelled `Experience`.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> step = {"state": "a", "action": "stay", "reward": 2, "next_state": "a"}
         >>> experience_from_table(pd.DataFrame([step, step])).visits.tolist()

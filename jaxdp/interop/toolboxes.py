@@ -33,7 +33,7 @@ def from_quantecon(
     Returns:
         The same model, dense or sparse.
 
-    Example:
+    Examples:
         >>> from types import SimpleNamespace as DiscreteDP
         >>> from_quantecon(DiscreteDP(R=np.ones((1, 2)), Q=np.ones((1, 2, 1)), beta=0.9))
         DenseMDP(states=1, actions=2, discount=0.9, float64)
@@ -100,7 +100,7 @@ def from_mdptoolbox(
     Returns:
         The same model, with the state first and the action second.
 
-    Example:
+    Examples:
         >>> from_mdptoolbox([[[0, 1], [1, 0]]], [[0], [2]], 0.9)
         DenseMDP(states=2, actions=1, discount=0.9, float64)
     """

@@ -41,7 +41,7 @@ def to_umb(
             came from `from_storm`, and otherwise state 0.
         masks: ``{name: [S]}``, sets of states that queries can name, beside the model's own.
 
-    Example:
+    Examples:
         >>> to_umb(jaxdp.problems.forest(), "forest.umb", masks={"old": [False, False, True]})
     """
     if model(mdp).batch_shape:

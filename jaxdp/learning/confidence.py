@@ -46,7 +46,7 @@ def solve_with_confidence(
     Returns:
         A `RobustSolution`, whose ``values[..., S]`` are what its ``policy[..., S]`` guarantees.
 
-    Example:
+    Examples:
         >>> log = Experience(1, 1).add(0, 0, np.ones(1000), 0)
         >>> solve_with_confidence(log, 0.5, reward_range=(1, 1), episodic=False).values.round(3)
         array([2.])

@@ -27,7 +27,7 @@ class Experience:
     ``a + b`` pools two. Memory is proportional to S·A plus the distinct transitions seen. With
     ``minimize=True`` the records' rewards are costs, and the estimated model minimises them.
 
-    Example:
+    Examples:
         >>> Experience(3, 2).add([0, 0], [1, 1], [0.0, 1.0], [1, 2]).visits.tolist()
         [[0, 2], [0, 0], [0, 0]]
     """
@@ -260,7 +260,7 @@ def estimate_mdp(
     Returns:
         An `EstimatedMDP`, with P(t | s, a) = n(s, a, t) / n(s, a) and the mean rewards.
 
-    Example:
+    Examples:
         >>> estimate = estimate_mdp(0, 0, [1.0, 3.0], 0, num_states=1, num_actions=1, discount=0.5)
         >>> jaxdp.solve(estimate).values.round(3)
         array([4.])

@@ -40,7 +40,7 @@ def learn_live(
     Returns:
         A `Learned`, which also holds the final ``experience``.
 
-    Example:
+    Examples:
         >>> import gymnasium
         >>> learn_live(gymnasium.make("FrozenLake-v1"), 0.9, steps=200).visits.sum().item()
         200

@@ -62,7 +62,7 @@ def learn(
     Returns:
         A `Learned`, with the reward per step in each round and the final estimate's policy.
 
-    Example:
+    Examples:
         >>> learn(jaxdp.problems.forest(), start=0, steps=300, seed=[0, 1]).mean_rewards.shape
         (2, 3)
     """

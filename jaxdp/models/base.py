@@ -47,7 +47,7 @@ class MDP(abc.ABC):
 
     This is the base class of all models. ``batch[i]`` is a member, indexed as in an array.
 
-    Example:
+    Examples:
         >>> batch = jaxdp.problems.forest().replace(discount=[0.5, 0.9])
         >>> batch.batch_shape, batch[1]
         ((2,), DenseMDP(states=3, actions=2, discount=0.9, float64))

@@ -41,7 +41,7 @@ class DenseMDP(TableMDP):
         copy: False uses your arrays where they lie, if they need no change. You must then leave
             them as they are for as long as you use the model.
 
-    Example:
+    Examples:
         >>> mdp = DenseMDP([[[0.5, 0.5]], [[0.0, 1.0]]], rewards=[[1.0], [0.0]], discount=0.9)
         >>> mdp.num_states, mdp.num_actions
         (2, 1)

@@ -73,7 +73,7 @@ class FunctionMDP(MDP):
         then: as in `SparseMDP`. With it, ``step`` returns post-decision states.
         discount_per, minimize, normalize: as in `DenseMDP`.
 
-    Example:
+    Examples:
         >>> def step(state, action, params):
         ...     return (state + action) % 10, 1.0, params["pay"] * (state == 9)
         >>> FunctionMDP(step, num_states=10, num_actions=2, discount=0.9, params={"pay": 1.0})

@@ -19,7 +19,7 @@ class StateGrid:
     Attributes:
         shape: how many values each of the D coordinates takes.
 
-    Example:
+    Examples:
         >>> grid = StateGrid((3, 4))
         >>> print(grid.size, grid.index((1, 2)), grid.coordinates(np.array(6)))
         12 6 [1 2]

@@ -35,7 +35,7 @@ class Kronecker:
         *factors: Arrays ``[..., m, n]`` or SciPy sparse matrices whose rows sum to 1. An integer n
             stands for the n×n identity: a coordinate that stays as it is.
 
-    Example:
+    Examples:
         >>> Kronecker(150, [[0.9, 0.1], [0.2, 0.8]])
         Kronecker(150, 2×2)
     """

@@ -24,7 +24,7 @@ class Labels:
     ``masks`` names sets of states, such as a model checker's goals: each is booleans ``[S]``. They
     play no part in whether two labellings are equal.
 
-    Example:
+    Examples:
         >>> Labels(["new", "worn"], ["run"], masks={"goal": [False, True]}).masks["goal"].tolist()
         [False, True]
     """

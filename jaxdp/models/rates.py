@@ -82,7 +82,7 @@ def from_rates(
     Returns:
         A model that the solvers take as they do any other.
 
-    Example:
+    Examples:
         A machine earns 10 an hour, fails at rate 0.1, and is repaired at rate 0.4:
 
         >>> machine = from_rates([[[0, 0.1]], [[0.4, 0]]], reward_rates=[[10], [0]])

@@ -60,7 +60,7 @@ class SparseMDP(TableMDP):
             ``[..., M, S]`` or a SciPy sparse one whose rows sum to 1, a `Kronecker` product of
             such matrices, or a list of these that are applied in turn.
 
-    Example:
+    Examples:
         >>> SparseMDP([[[1]], [[0]]], [[[1.0]], [[1.0]]], rewards=[[0.0], [2.0]], discount=0.5)
         SparseMDP(states=2, actions=1, discount=0.5, float64)
     """

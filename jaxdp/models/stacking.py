@@ -55,7 +55,7 @@ def stack(models: Iterable[MDP]) -> MDP:
         A batch ``[N, ...]`` with as many states and actions as the largest model has. It keeps
         labels only if all the models have the same ones.
 
-    Example:
+    Examples:
         >>> batch = stack([jaxdp.problems.forest(3), jaxdp.problems.forest(5)])
         >>> batch.batch_shape, batch.num_states
         ((2,), 5)

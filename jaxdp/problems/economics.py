@@ -48,7 +48,7 @@ def savings(
     Returns:
         A model with `num_wealth * num_incomes` states and `num_wealth` actions.
 
-    Example:
+    Examples:
         >>> savings(50, 3, interest=[0.0, 0.01])
         FunctionMDP(states=150, actions=50, batch=(2,), float64)
     """
@@ -119,7 +119,7 @@ def job_search(
     Returns:
         A model with `2 * num_wages` states and two actions.
 
-    Example:
+    Examples:
         >>> jaxdp.solve(job_search(5)).policy[:5].tolist()
         [0, 0, 0, 1, 1]
     """
@@ -171,7 +171,7 @@ def bus_engine(
     Returns:
         A model whose rewards are the negated costs.
 
-    Example:
+    Examples:
         >>> bus_engine()
         SparseMDP(states=90, actions=2, discount=0.9999, float64)
     """

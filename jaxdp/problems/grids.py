@@ -44,7 +44,7 @@ def grid_world(
     Returns:
         A model with ``height * width`` states and 4 actions.
 
-    Example:
+    Examples:
         >>> jaxdp.solve(grid_world(["S.G"], discount=0.9)).values.round(3)
         array([0.9, 1. , 0. ])
     """
@@ -101,7 +101,7 @@ def read_map(layout: Layout) -> np.ndarray:
     Returns:
         An array ``[..., height, width]`` of single characters.
 
-    Example:
+    Examples:
         >>> read_map(["S.", "#G"]).tolist()
         [['S', '.'], ['#', 'G']]
     """
@@ -161,7 +161,7 @@ def maze_map(height: int, width: int, *, walls: float = 0.2, seed: int = 0) -> n
     Returns:
         An array ``[height, width]`` of the characters ``.``, ``#`` and ``G``.
 
-    Example:
+    Examples:
         >>> maze_map(2, 3, walls=0).tolist()
         [['.', '.', '.'], ['.', '.', 'G']]
     """
@@ -200,7 +200,7 @@ def maze(
     Returns:
         A sparse model with ``height * width`` states and 4 actions.
 
-    Example:
+    Examples:
         >>> maze(30, 40)
         SparseMDP(states=1200, actions=4, discount=0.999, float64)
     """

@@ -54,7 +54,7 @@ def perishable_inventory(
     Returns:
         A function model with ``max_order + 1`` actions, whose rewards are minus the costs.
 
-    Example:
+    Examples:
         >>> perishable_inventory(life=2)
         FunctionMDP(states=121, actions=11, discount=0.99, float64)
     """

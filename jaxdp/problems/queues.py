@@ -38,7 +38,7 @@ def tandem_queue(
     Returns:
         A model with ``(capacity + 1)²`` states and 4 actions, whose rewards are minus the costs.
 
-    Example:
+    Examples:
         >>> tandem_queue(9, sparse=True)
         SparseMDP(states=100, actions=4, discount=0.99, float64)
     """

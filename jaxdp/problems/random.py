@@ -33,7 +33,7 @@ def garnet(
     Returns:
         A float64 model, or a batch of them.
 
-    Example:
+    Examples:
         >>> garnet(16, 4, 3, batch_shape=100)
         DenseMDP(states=16, actions=4, batch=(100,), float64)
     """

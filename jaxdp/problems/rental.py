@@ -35,7 +35,7 @@ def car_rental(
     Returns:
         A dense model with ``(max_cars + 1)²`` states and ``2 * max_move + 1`` actions.
 
-    Example:
+    Examples:
         >>> car_rental()
         DenseMDP(states=441, actions=11, discount=0.9, float64)
     """

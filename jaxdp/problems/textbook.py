@@ -19,7 +19,7 @@ def corridor(length: int = 3, *, discount: Parameter = 1.0) -> DenseMDP:
     Returns:
         A dense model with ``length + 1`` states and 2 actions.
 
-    Example:
+    Examples:
         >>> jaxdp.solve(corridor(3)).values.round(6)
         array([ 0., -1., -2., -3.])
     """
@@ -39,7 +39,7 @@ def small_grid(*, discount: Parameter = 1.0) -> DenseMDP:
     Returns:
         A dense model with 16 states and 4 actions, in which each step costs 1.
 
-    Example:
+    Examples:
         >>> jaxdp.solve(small_grid()).values[:4].round(6)
         array([ 0., -1., -2., -3.])
     """
@@ -55,7 +55,7 @@ def shortest_path_grid(*, discount: Parameter = 1.0) -> DenseMDP:
     Returns:
         A dense model with 16 states and 4 actions.
 
-    Example:
+    Examples:
         >>> print(jaxdp.solve(shortest_path_grid()).values[-1].round(6))
         -6.0
     """
@@ -82,7 +82,7 @@ def robot(
     Returns:
         A dense model with 12 states and 4 actions.
 
-    Example:
+    Examples:
         >>> jaxdp.solve(robot()).values[:4].round(2)
         array([0.86, 0.9 , 0.93, 1.  ])
     """
@@ -126,7 +126,7 @@ def forest(
     Returns:
         A dense model with ``num_states`` states and 2 actions.
 
-    Example:
+    Examples:
         >>> jaxdp.solve(forest()).values.round(3)
         array([26.244, 29.484, 33.484])
     """
@@ -165,7 +165,7 @@ def gambler(
     Returns:
         A sparse model with ``goal + 1`` states and ``goal // 2 + 1`` actions.
 
-    Example:
+    Examples:
         >>> jaxdp.solve(gambler()).values[[25, 50, 75]].round(4)
         array([0.16, 0.4 , 0.64])
     """

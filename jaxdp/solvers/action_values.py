@@ -34,7 +34,7 @@ def q_value_iteration(mdp: MDP, policy: Any = None, **options: Unpack[Options]) 
         the model has costs. The error bound covers q too, except for the rounding of entries that
         are larger than every value.
 
-    Example:
+    Examples:
         >>> q_value_iteration(jaxdp.problems.forest()).q[0].round(3)
         array([26.244, 23.62 ])
     """

@@ -60,7 +60,7 @@ def solve(mdp: MDP, **options: Unpack[Options]) -> Solution:
         ``values[..., S]`` within ``error_bound[...]`` of v*, and a ``policy[..., S]`` that loses
         at most twice that.
 
-    Example:
+    Examples:
         >>> solution = solve(jaxdp.problems.forest())
         >>> solution.values.round(3), solution.policy.tolist()
         (array([26.244, 29.484, 33.484]), [0, 0, 0])

@@ -77,7 +77,7 @@ def async_value_iteration(
         ``values[..., S]`` within ``error_bound[...]`` of v*, and a ``policy[..., S]`` that loses
         at most twice that.
 
-    Example:
+    Examples:
         >>> async_value_iteration(jaxdp.problems.forest(), order=[2, 1, 0]).values.round(3)
         array([26.244, 29.484, 33.484])
     """

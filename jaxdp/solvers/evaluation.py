@@ -42,7 +42,7 @@ def evaluate_policy(
     Returns:
         ``values[..., S]`` within ``error_bound[...]`` of the policy's true values.
 
-    Example:
+    Examples:
         >>> evaluate_policy(jaxdp.problems.forest(), [1, 1, 1]).values.round(3)[1:]
         array([1., 2.])
     """

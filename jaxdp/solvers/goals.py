@@ -39,7 +39,7 @@ def reach_probability(
         ``values[..., S]`` within ``error_bound[...]`` of the true chances, and a
         ``policy[..., S]`` whose own chances are as close to them.
 
-    Example:
+    Examples:
         >>> solution = reach_probability(jaxdp.problems.gambler(), np.arange(101) == 100)
         >>> solution.values[[25, 50, 75]].round(6)
         array([0.16, 0.4 , 0.64])
@@ -68,7 +68,7 @@ def shortest_path(mdp: MDP, goal: Any, **options: Unpack[Options]) -> Solution:
         that surely arrives and loses at most twice that. A state from which no policy is sure to
         arrive has the value -inf, or +inf for costs.
 
-    Example:
+    Examples:
         >>> shortest_path(jaxdp.problems.corridor(), [True, False, False, False]).values.round(6)
         array([ 0., -1., -2., -3.])
     """

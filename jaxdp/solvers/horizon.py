@@ -69,7 +69,7 @@ def backward_induction(
         bound is the rounding error, and covers every stage. ``iterations`` counts the backups,
         which stop early once they move all values alike.
 
-    Example:
+    Examples:
         >>> backward_induction(jaxdp.problems.forest(), 3).values[0].round(4)
         array([2.6973, 5.9373, 9.9373])
     """

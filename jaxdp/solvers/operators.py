@@ -79,7 +79,7 @@ def q_values(mdp: MDP, values: Any) -> Array:
     Returns:
         ``[..., S, A]``. Forbidden actions have -inf, or +inf if the model has costs.
 
-    Example:
+    Examples:
         >>> q_values(jaxdp.problems.forest(), [0.0, 0.0, 10.0])[1]
         array([8.1, 1. ])
     """
@@ -97,7 +97,7 @@ def bellman_backup(mdp: MDP, values: Any, policy: Any = None) -> Array:
     Returns:
         The new values ``[..., S]``.
 
-    Example:
+    Examples:
         >>> bellman_backup(jaxdp.problems.forest(), [0.0, 0.0, 0.0])
         array([0., 1., 4.])
     """
@@ -114,7 +114,7 @@ def greedy_policy(mdp: MDP, values: Any) -> Array:
     Returns:
         Integer actions ``[..., S]``.
 
-    Example:
+    Examples:
         >>> greedy_policy(jaxdp.problems.forest(), [0.0, 0.0, 0.0]).tolist()
         [0, 1, 0]
     """

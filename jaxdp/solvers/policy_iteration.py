@@ -36,7 +36,7 @@ def policy_iteration(
         ``values[..., S]`` within ``error_bound[...]`` of v*, and a ``policy[..., S]`` that loses
         at most twice that.
 
-    Example:
+    Examples:
         >>> policy_iteration(jaxdp.problems.forest(), initial_policy=[1, 1, 1]).policy.tolist()
         [0, 0, 0]
     """
@@ -61,7 +61,7 @@ def modified_policy_iteration(
         ``values[..., S]`` within ``error_bound[...]`` of v*, and a ``policy[..., S]`` that loses
         at most twice that.
 
-    Example:
+    Examples:
         >>> modified_policy_iteration(jaxdp.problems.forest(), sweeps=5).values.round(3)
         array([26.244, 29.484, 33.484])
     """

@@ -71,7 +71,7 @@ def robust_value_iteration(
         ``values[..., S]`` within ``error_bound[...]`` of the robust optimum, a ``policy[..., S]``
         that loses at most twice that, and the model ``worst_case``.
 
-    Example:
+    Examples:
         >>> robust_value_iteration(jaxdp.problems.forest(), l1=[0.0, 0.2]).values[:, 0].round(3)
         array([26.244, 20.736])
     """

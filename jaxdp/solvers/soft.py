@@ -50,7 +50,7 @@ def soft_value_iteration(
         forbidden action has q = -inf and probability 0. Its ``log_policy`` is -3.4e38, so that
         ``(counts * log_policy).sum()`` needs no mask.
 
-    Example:
+    Examples:
         >>> soft_value_iteration(jaxdp.problems.forest(), 0.001).log_policy[0].round()
         array([    0., -2624.])
     """

@@ -40,7 +40,7 @@ def value_iteration(
         ``values[..., S]`` within ``error_bound[...]`` of v*, and a ``policy[..., S]`` that loses
         at most twice that.
 
-    Example:
+    Examples:
         >>> value_iteration(jaxdp.problems.forest()).values.round(3)
         array([26.244, 29.484, 33.484])
     """

@@ -43,7 +43,7 @@ class SweepResult:
         iterations: ``[...]``.
         errors: the text of each exception, by the member's index.
 
-    Example:
+    Examples:
         >>> result = jaxdp.sweep(jaxdp.problems.forest, fire=[0.1, 0.5], discount=[0.5, 0.9])
         >>> result.sel(fire=0.1, discount=0.9)["values"].round(3)
         array([26.244, 29.484, 33.484])

@@ -63,7 +63,7 @@ def sweep(
         A `SweepResult`, whose arrays have one leading axis for each of the ``axes``. Each member
         has the error bound that the solver gave it.
 
-    Example:
+    Examples:
         >>> def build(reward, discount):
         ...     return jaxdp.DenseMDP([[[1.0]]], [[reward]], discount)
         >>> result = jaxdp.sweep(build, reward=[1.0, 2.0], discount=[0.5, 0.75])

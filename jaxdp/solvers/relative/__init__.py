@@ -45,7 +45,7 @@ def relative_value_iteration(
         non-terminal states, within the same bound, and NaN if they have different gains.
         ``values[..., S]`` is h, to which the bound does not apply.
 
-    Example:
+    Examples:
         >>> print(relative_value_iteration(jaxdp.problems.forest()).gain.round(4))
         3.24
     """
