@@ -152,6 +152,8 @@ def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 def private_copy(array: Array, dtype: Any, copy: bool = True) -> Array:
     """A copy that the caller cannot change afterwards, or without ``copy`` the array if it fits."""
     if isinstance(array, jax.Array):
+        if array.dtype == dtype and not array.weak_type:
+            return array
         with precision_of(array.dtype):
             return array.astype(dtype)
     if not copy and array.dtype == dtype:

@@ -5,6 +5,7 @@ wrong with the folder or an entry costs only the time to compile.
 """
 
 import contextlib
+import copyreg
 import dataclasses
 import functools
 import hashlib
@@ -22,11 +23,16 @@ import jaxlib
 import numpy as np
 import platformdirs
 from jax.experimental import serialize_executable
+from jax.experimental.layout import Layout
 
 from jaxdp.archive import replacing
 
 MOST_BYTES = 1 << 29
 _SUFFIX = ".program"
+
+# The types of a program's results hold this object, which JAX compares by identity. Pickled by
+# value, it would come back as another, and `jax.grad` would refuse those results.
+copyreg.pickle(type(Layout.AUTO), lambda _: "AutoLayout")
 
 
 def folder() -> Path | None:

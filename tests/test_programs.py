@@ -180,3 +180,13 @@ def test_many_processes_share_one_folder(python, tmp_path):
         assert "Compiling jit(alone)" not in (output := later.communicate()[0])
         assert output.split()[-1] == "26.244"
     assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_stored_program_serves_a_gradient(restart):
+    mdp = jaxdp.DenseMDP(np.ones((1, 2, 1)), np.zeros((1, 2)), 0.9)
+    for _ in range(2):
+        programs.clear()
+        jax.clear_caches()
+        with jax.enable_x64(True):
+            slope = jax.grad(lambda t: jaxdp.soft_value_iteration(mdp, t).values[0])(1.0)
+        assert slope == pytest.approx(10 * np.log(2))  # the entropy of every step
