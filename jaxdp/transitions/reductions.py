@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, on_cpu
 
 # Axes up to this long are unrolled, so that the compiler vectorises across states.
 SHORT_AXIS = 8
@@ -106,7 +106,8 @@ def sparse_product(weights: Array, indices: Array, vector: Array) -> Array:
         # sum could become a library call, which one kernel cannot hold.
         terms = weights * gather(vector, indices)
         return lax.reduce(terms, np.zeros((), terms.dtype), lambda a, b: a - (-b), (2,))
-    if weights.shape[-1] > 2 * SHORT_AXIS:
+    # An accelerator would launch a kernel for each slice of a table that members share.
+    if weights.shape[-1] > 2 * SHORT_AXIS or not on_cpu():
         return fused_sum(weights * gather(vector, indices))
     # Slicing the operands, and not the product, keeps XLA from writing the product out.
     terms = (weights[..., k] * gather(vector, indices[..., k]) for k in range(weights.shape[-1]))

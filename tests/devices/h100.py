@@ -183,6 +183,12 @@ def test_a_large_function_model_takes_a_few_more_launches_for_each_block(dtype):
     assert_lean("value_iteration", mdp, program)
 
 
+def test_members_that_share_short_sparse_rows_take_no_launch_for_each_outcome():
+    tables = successors(S, A, 10), chances("float64", S, A, 10), chances("float64", 64, S, A)
+    [loop] = compiled("value_iteration", jaxdp.SparseMDP(*tables, 0.95)).loops
+    assert loop.launches <= 12 * loop.steps
+
+
 def pairings():
     """`solve` on everything, and each other solver in both precisions. The rest are slow."""
     others = [name for name in [*SOLVERS, *PROGRAMS] if name not in ("solve", "value_iteration")]
