@@ -141,7 +141,7 @@ def jobs(options: Options) -> dict[str, Callable[[], dict]]:
             partial(random_jumps, medium, 1e6),
             [policy_iteration] if options.quick else both,
         ),
-        "queue": (f"an M/M/1 queue, {2 * medium:,} states", partial(queue, 2 * medium), both),
+        "one-queue": (f"an M/M/1 queue, {2 * medium:,} states", partial(queue, 2 * medium), both),
         "tandem": (f"two queues in series, {room**2:,} states", partial(tandem, room), both),
         "multichain": (
             f"{small:,} random states, 20 closed classes",

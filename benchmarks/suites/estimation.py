@@ -16,7 +16,6 @@ from jax import lax
 
 import jaxdp
 from benchmarks.race import Options, race_table
-from benchmarks.report import duration, ratio, table
 from benchmarks.timing import best_time
 from jaxdp import problems
 from jaxdp.transitions.reductions import fused_argmax
@@ -153,54 +152,21 @@ def fit(compiled: bool, options: Options) -> dict:
     return race(f"fit of the bus engine, {JIT[compiled]}", *sides, 0.05, options)
 
 
-def gradient(label: str, make: Callable, options: Options) -> dict:
-    mdp = make()
-    rewards = jnp.asarray(mdp.rewards)
-
-    def total(rewards: jax.Array) -> jax.Array:
-        return jaxdp.solve(mdp.replace(rewards=rewards)).values.sum()
-
-    calls = [partial(jax.jit(f), rewards) for f in (total, jax.grad(total))]
-    # The values are linear in the rewards for as long as the policy stays.
-    value, slopes = (call() for call in calls)
-    solve, both = (best_time(call, options.seconds, at_least=2) for call in calls)
-    correct = bool(abs(jnp.vdot(slopes, rewards) - value) <= 1e-4 * abs(value))
-    return {"label": label, "solve": solve, "gradient": both, "correct": correct}
-
-
 def in_float64(job: Callable, *arguments: object) -> dict:
     with jax.enable_x64(True):
         return job(*arguments)
 
 
 def jobs(options: Options) -> dict[str, Callable[[], dict]]:
-    members, side = (20, 12) if options.quick else (1000, 200)
-    batch = partial(problems.garnet, 50, 4, 5, batch_shape=(members,), discount=0.95)
-    maze = partial(problems.maze, side, side, discount=0.99)
     found = {
         "stationary": (stationary,),
         "equilibrium": (equilibrium, True),
         "equilibrium-eager": (equilibrium, False),
         "fit": (fit, True),
         "fit-eager": (fit, False),
-        "gradient-batch": (gradient, f"{members:,} models of 50 states", batch),
-        "gradient-maze": (gradient, f"a maze of {side} × {side} cells", maze),
     }
     return {name: partial(in_float64, *job, options) for name, job in found.items()}
 
 
 def tables(rows: list[dict]) -> dict[str, str]:
-    slopes = [
-        [
-            r["label"],
-            duration(r["solve"]),
-            duration(r["gradient"]),
-            ratio(r["gradient"] / r["solve"]),
-        ]
-        for r in rows
-        if "gradient" in r
-    ]
-    return {
-        "estimation": race_table(row for row in rows if "seconds" in row),
-        "gradient-cost": table(["case", "solve", "solve and gradient", "ratio"], slopes),
-    }
+    return {"estimation": race_table(rows)}
