@@ -143,7 +143,7 @@ def reaching(graph: Graph, targets: np.ndarray) -> np.ndarray:
 
     reverse, sources = graph.adjacency().tocsc(), np.flatnonzero(targets)
     columns = np.concatenate([reverse.indices, sources], dtype=np.int32)
-    starts = np.append(reverse.indptr, len(columns))
+    starts = np.append(reverse.indptr, np.int64(len(columns)))
     rooted = sparse(np.ones(len(columns)), columns, starts, graph.size + 1)
     return breadth_first_order(rooted, graph.size, return_predecessors=False)[1:]
 

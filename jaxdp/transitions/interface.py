@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, float_dtype, precision_of
 from jaxdp.axes import axes, axis_sizes, batch_part, member_axes, pytree
 from jaxdp.transitions.pairs import Pairs
 from jaxdp.transitions.reductions import (
@@ -62,7 +62,8 @@ class Transitions(abc.ABC):
                 for leaf, names in zip(leaves, member_axes(self), strict=True)
             ],
         )
-        return jax.eval_shape(type(self).outcomes, member)[1].shape
+        with precision_of(float_dtype(*leaves)):
+            return jax.eval_shape(type(self).outcomes, member)[1].shape
 
     @property
     def batch_shape(self) -> tuple[int, ...]:

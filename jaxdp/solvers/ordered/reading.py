@@ -57,7 +57,7 @@ def read(mdp: TableMDP, policy: np.ndarray | None, paid: bool) -> Reading | None
     elif policy is not None:
         used &= (layout.spread(policy) == actions_of(mdp)).reshape(-1)
     pairs = np.flatnonzero(used)
-    starts = pointers(used).take(np.append(starts, count))
+    starts = pointers(used).take(np.append(starts, np.int64(count)))
     rewards, kinds = rewards.take(pairs), kinds.take(pairs)
     stuck = (starts[1:-1] == starts[:-2]) != terminal
     if stuck.any() or (kinds == INVALID).any() or not np.isfinite(rewards).all():
@@ -127,7 +127,7 @@ def _mixed(graph: Graph, weights: np.ndarray) -> tuple[Graph, float]:
     moves, live = graph.moves, ~graph.terminal
     weights = weights / np.bincount(graph.owners, weights).take(graph.owners)
     data = moves.data * (weights / _row_sums(moves, moves.data)).take(graph.pairs_of_entries)
-    rows = np.append(moves.indptr[graph.starts[:-1][live]], moves.nnz)
+    rows = np.append(moves.indptr[graph.starts[:-1][live]], np.int64(moves.nnz))
     gains, losses = (
         np.bincount(graph.owners, weights * np.maximum(x, 0), graph.size)[live]
         for x in (graph.rewards, -graph.rewards)
