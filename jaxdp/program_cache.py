@@ -37,11 +37,11 @@ copyreg.pickle(type(Layout.AUTO), lambda _: "AutoLayout")
 
 def folder() -> Path | None:
     """None if the cache is off, if JAX's own is set up or turned off, or if it is not private."""
-    chosen, config = os.environ.get("JAXDP_CACHE", ""), jax.config
+    chosen, config = os.environ.get("JAXDP_CACHE", ""), jax.config.values
     if chosen.lower() in ("off", "0", "false"):
         return None
     # A program that came from JAX's own cache could not be stored again: it lacks its code.
-    if config.jax_compilation_cache_dir or not config.jax_enable_compilation_cache:
+    if config["jax_compilation_cache_dir"] or not config["jax_enable_compilation_cache"]:
         return None
     try:
         path = Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("jaxdp")

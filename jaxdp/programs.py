@@ -34,7 +34,7 @@ def call(function: Callable[..., T], static: tuple, *arguments: Any, options: tu
     """
     refuse_after_fork()
     leaves, structure = jax.tree.flatten(arguments)
-    inline = tracing() or is_traced(leaves) or jax.config.jax_disable_jit
+    inline = tracing() or is_traced(leaves) or getattr(jax.config, "jax_disable_jit", False)
     types = tuple([(x.shape, x.dtype, getattr(x, "weak_type", False)) for x in leaves])
     places = None if inline else tuple([_place(leaf) for leaf in leaves])
     what = function, static, structure, types, options, jax.enable_x64.value

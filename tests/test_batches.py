@@ -150,3 +150,11 @@ def test_a_table_is_packed_once_and_forgotten_with_its_model(monkeypatch):
     del batch
     gc.collect()
     assert packed() is None
+
+
+@pytest.mark.parametrize("members", [1, 3])
+def test_a_few_small_members_take_several_slices(monkeypatch, members):
+    monkeypatch.setattr("jaxdp.runtime.tuning.MOST_SWEEPS", 10)
+    p, r = reference.random_tables(0, (members,), 12, 3)
+    solution = jaxdp.value_iteration(DenseMDP(p, r, 0.9), devices="cpu")
+    assert_within_bound(solution, reference.optimal_values(p, r, 0.9))

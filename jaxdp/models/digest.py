@@ -37,7 +37,8 @@ class _Reader:
         kind = type(value)
         if isinstance(value, Jaxpr | ClosedJaxpr):
             self.value(list(getattr(value, "consts", ())))
-            self.program(getattr(value, "jaxpr", value))
+            opened: Any = getattr(value, "jaxpr", value)
+            self.program(opened)
         elif isinstance(value, _PLAIN + _MESHES):
             self.text(value)
         elif isinstance(value, jax.core.Tracer):

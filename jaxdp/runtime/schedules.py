@@ -235,6 +235,9 @@ class InTurn(InGroups):
         most = 1 + tuning.GROUP_ENTRIES // (self.entries + tuning.SWEEP_OVERHEAD)
         share = -(-batch.size // (2 * self.workers))
         self.width = min(1 << (most.bit_length() - 1), 1 << (share - 1).bit_length())
+        # JAX 0.10 aborts the process when it compiles a kernel inside a group of one.
+        if getattr(batch.mdp.transition_storage, "fits_kernel", False):
+            self.width = max(self.width, 2)
 
     def _run(self, function: Callable, members: np.ndarray, rows: tuple, shared: tuple) -> Any:
         # Every core has a group already, so sharing an operation among threads only costs.
@@ -322,7 +325,7 @@ def schedule_for(batch: Batch, device: Any, numbers: np.ndarray) -> Schedule:
     if (vectorised := for_vmap(batch, chosen.platform)) is not None:
         if (most := _members_that_fit(vectorised, (free or _SPARE_MEMORY) * 3 // 4)) > 1:
             return Together(vectorised, device, numbers, most)
-    elif batch.mdp.sweep_entries < (
+    elif batch.size > 1 and batch.mdp.sweep_entries < (
         tuning.LARGE_ENTRIES if batch.size < 4 * core_count() else tuning.GROUP_ENTRIES
     ):
         return InTurn(batch, device, numbers)
