@@ -106,6 +106,11 @@ def on_host(array: Any) -> Any:
     return np.asarray(array) if array.sharding.device_set == {_host()} else array
 
 
+def on_device(array: Any) -> bool:
+    """Whether NumPy could see it only after a transfer."""
+    return isinstance(on_host(array), jax.Array)
+
+
 def _is_masked(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and np.ndim(value[0]) > 0 and any(map(_is_masked, value))

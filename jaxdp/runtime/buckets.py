@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdp.arrays import on_host
+from jaxdp.arrays import on_device
 from jaxdp.axes import member_axes
 from jaxdp.loop import Problem
 from jaxdp.models.stacking import padded
@@ -50,7 +50,7 @@ def _bucket(batch: Batch) -> tuple[int, ...] | None:
     most = tuning.PADDED_ENTRIES // (16 if isinstance(storage, Stencil) else 1)
     if entries > most or not problem.algorithm.may_pad:
         return None
-    if any(isinstance(on_host(leaf), jax.Array) for leaf in batch.leaves):
+    if any(map(on_device, batch.leaves)):
         return None
     steps = 1 if entries <= most // 64 else 2 if entries <= most // 8 else 4
     states, actions, width = storage.table_shape

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdp import programs
-from jaxdp.arrays import Array, default_device, on_host
+from jaxdp.arrays import Array, default_device, on_device, on_host
 from jaxdp.runtime.batch import Batch
 from jaxdp.runtime.schedules import Schedule, schedule_for
 from jaxdp.runtime.sharded import Division, divided_leaves, over_states
@@ -71,7 +71,7 @@ class Placement:
         if devices in (None, [default_device()]) and stays_on_cpu(batch):
             return cls(batch.shape, [schedule_for(batch, None, numbers)])
         # The host holds models whatever device is to solve them, so it has no say.
-        placed = [i for i, leaf in enumerate(batch.leaves) if isinstance(on_host(leaf), jax.Array)]
+        placed = [i for i, leaf in enumerate(batch.leaves) if on_device(leaf)]
         if placed:
             leading = max(placed, key=lambda i: _claim(batch.leaves[i]))
             holders = batch.leaves[leading].sharding.device_set

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxdp import programs
-from jaxdp.arrays import Array, core_count, default_device, on_host
+from jaxdp.arrays import Array, core_count, default_device, on_device, on_host
 from jaxdp.runtime import tuning
 from jaxdp.runtime.batch import Batch
 from jaxdp.runtime.kernel import as_one_kernel
@@ -283,12 +283,8 @@ class Together(InGroups):
         return programs.call(together, static, self._group(members), rows, shared)
 
 
-def _on_device(leaf: Array) -> bool:
-    return isinstance(on_host(leaf), jax.Array)
-
-
 def _is_resident(batch: Batch) -> bool:
-    return _on_device(max(batch.leaves, key=lambda leaf: leaf.nbytes))
+    return on_device(max(batch.leaves, key=lambda leaf: leaf.nbytes))
 
 
 def _members_that_fit(batch: Batch, memory: int) -> int:
@@ -305,7 +301,7 @@ def _members_that_fit(batch: Batch, memory: int) -> int:
 def _check_room(batch: Batch, device: Any, free: int) -> None:
     """Members are streamed, but one must fit, beside the least that a solve keeps of it."""
     mdp, pairs = batch.mdp, zip(batch.leaves, batch.own_shapes, strict=True)
-    needed = sum(x.nbytes // math.prod(own) for x, own in pairs if not _on_device(x))
+    needed = sum(x.nbytes // math.prod(own) for x, own in pairs if not on_device(x))
     needed += 4 * mdp.num_states * mdp.dtype.itemsize
     if needed > free:
         raise MemoryError(
