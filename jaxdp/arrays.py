@@ -211,6 +211,17 @@ def for_user(array: Any) -> Any:
     return array
 
 
+def as_returned(results: Any) -> Any:
+    """JAX arrays, unless JAX would truncate float64 at the caller's next step: then NumPy."""
+    leaves, structure = jax.tree.flatten(results)
+    if is_traced(leaves):
+        return results
+    wide = [x for x in leaves if x.dtype == np.float64]
+    truncated = wide and not jax.enable_x64.value
+    to_numpy = truncated and getattr(wide[0], "is_fully_addressable", True)
+    return jax.tree.unflatten(structure, map(np.asarray if to_numpy else adopt, leaves))
+
+
 def remembered(derive: Callable[..., T], *sources: Any) -> T:
     """``derive(*sources)``, kept for as long as these immutable arrays all live.
 

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
+import numpy as np
 
 T = TypeVar("T")
 
@@ -87,3 +88,15 @@ def axis_sizes(tree: Any) -> dict[str, int]:
 def batch_part(leaf: Any, names: str) -> tuple[int, ...]:
     """The batch axes of a leaf."""
     return leaf.shape[: len(leaf.shape) - len(names)]
+
+
+def common_batch_shape(batches: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    distinct = set(batches.values()) - {()}
+    try:
+        shape = np.broadcast_shapes(*distinct) if len(distinct) > 1 else max(distinct, default=())
+    except ValueError:
+        listed = ", ".join(f"{name} {shape}" for name, shape in batches.items() if shape)
+        raise ValueError(f"the batch axes do not broadcast: {listed}") from None
+    if 0 in shape:
+        raise ValueError(f"the batch is empty: its shape is {shape}")
+    return shape

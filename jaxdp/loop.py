@@ -2,9 +2,10 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
+import functools
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,7 +15,9 @@ from jaxdp.arrays import Array
 from jaxdp.axes import axes, pytree
 from jaxdp.bellman.backup import policy_backup
 from jaxdp.bellman.bounds import Bracket, Summary, centred, ranges, summarise, unit_roundoff
+from jaxdp.models.base import MDP
 from jaxdp.solution import Solution, Status
+from jaxdp.transitions.interface import cast
 from jaxdp.transitions.process import Process
 
 
@@ -113,12 +116,6 @@ class Algorithm(abc.ABC):
     @abc.abstractmethod
     def answer(self, context: Any, iterate: Any) -> dict[str, Array]:
         """``values``, ``policy`` and any optional fields of the `Solution`."""
-
-    def solve_concrete(
-        self, mdp: Any, settings: Settings, drive: Callable[[Any, "Problem"], Solution]
-    ) -> Solution:
-        """A concrete batch's solution. The host may study or reduce the model before ``drive``."""
-        return drive(mdp, Problem(self, settings))
 
     def needs_fallback(self, iterate: Any) -> Array | None:
         """Whether `fallback` must come before the next step; None if there is no such thing."""
@@ -278,3 +275,67 @@ class Run:
 def run_to_end(algorithm: Algorithm, process: Process, settings: Settings) -> Solution:
     run = Run.of(algorithm, process, settings, process.dtype)
     return run.finish(run.with_fallbacks(run.advance, run.start(), np.float32(np.inf))[0])
+
+
+#: How a float32 solve ends if float64 may do better.
+WIDENED_AFTER = Status.STALLED, Status.INVALID
+
+
+class Stage(NamedTuple):
+    """Which of a problem's programs a member needs. Each is compiled only if some member does."""
+
+    undiscounted: bool = False
+    widened: bool = False  # a float32 member in float64, which rounds less
+
+
+def fits_kernel(mdp: MDP, problem: Problem) -> bool:
+    """Whether a member is so small that dispatching each operation would take most of the time."""
+    storage = mdp.transition_storage
+    return storage is not None and storage.fits_kernel and problem.algorithm.fits_kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    """Work worth about ``budget`` backups, from ``state`` or else from the start.
+
+    Returns the new state as a list of arrays, the solution so far and the work done.
+    """
+
+    stage: Stage = Stage()  # noqa: RUF009
+    #: Without fallbacks, a member that needs one stops and waits for a slice that has them.
+    fallbacks: bool = True
+    #: Small members nearly always end in their first slice, and sooner if it returns no state.
+    keeps_state: bool = True
+    small: bool = False  # as in `fits_kernel`, on a CPU
+    light: stepping.Light = stepping.Light()  # noqa: RUF009
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.small and not self.fallbacks
+
+    def __call__(
+        self, mdp: MDP, problem: Problem, saved: list[Array] | None, budget: Array
+    ) -> tuple[list[Array] | None, Solution, Array]:
+        dtype = mdp.dtype
+        if self.stage.widened:
+            mdp, problem = mdp.widened(), cast(problem, np.float64)
+        algorithm = problem.algorithm
+        if self.stage.undiscounted:
+            algorithm = algorithm.undiscounted() or algorithm
+        with stepping.in_rounds(self.light):
+            run = Run.of(algorithm, mdp.process(), problem.settings, dtype)
+            if saved is None:
+                state = run.start()
+            else:
+                state = jax.tree.unflatten(jax.tree.structure(jax.eval_shape(run.start)), saved)
+
+            advance: Any = run.advance
+            if self.fallbacks:
+                advance = stepping.as_one_kernel(advance) if self.small else advance
+                advance = functools.partial(run.with_fallbacks, advance)
+            state, left = advance(state, budget)
+            return (
+                jax.tree.leaves(state) if self.keeps_state else None,
+                run.finish(state),
+                budget - left,
+            )

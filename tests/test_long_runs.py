@@ -14,7 +14,7 @@ import pytest
 
 import jaxdp
 from jaxdp import SparseMDP, Status, programs
-from jaxdp.runtime import progress, tuning
+from jaxdp.runtime import tuning, watch
 from jaxdp.runtime.checkpoint import fingerprint
 from tests.test_batches import counting_compilations
 from tests.test_storage import FIXTURES
@@ -70,7 +70,7 @@ def test_a_time_limit_gives_the_result_so_far():
 
 def test_slow_members_do_not_use_up_the_time_of_the_others(short_slices):
     discount = np.where(np.arange(24) < 12, NEVER, 0.5)
-    jaxdp.value_iteration(ring(BATCH))
+    jaxdp.value_iteration(ring(BATCH), time_limit=600)  # so that compiling takes none of it
     solution = jaxdp.value_iteration(ring(discount), time_limit=1, throw=False)
     assert (solution.status == np.where(discount == NEVER, Status.TIME_LIMIT, 0)).all()
     assert_bound_holds(solution, discount)
@@ -215,7 +215,7 @@ def test_the_bar_shows_the_bound_or_the_members_done(capsys, short_slices):
 def test_the_bar_appears_by_itself_when_long_and_interactive(
     long, terminal, asked, shown, capsys, monkeypatch, short_slices
 ):
-    monkeypatch.setattr(progress, "_LONG_SECONDS", -1 if long else np.inf)
+    monkeypatch.setattr(watch, "_LONG_SECONDS", -1 if long else np.inf)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     jaxdp.value_iteration(ring(0.99), progress=asked)
     assert bool(capsys.readouterr().err) == shown

@@ -18,8 +18,8 @@ import jax
 from jax.experimental import topologies
 
 from jaxdp import programs
+from jaxdp.loop import Slice
 from jaxdp.runtime import schedules
-from jaxdp.runtime.slices import Slice
 
 MEMORY = 80 * 10**9
 # The H100 SXM, in the terms of XLA's GpuTargetConfigProto.

@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxdp.analysis.arguments import read_start
 from jaxdp.arrays import ArrayLike, as_array, is_traced, tracing
+from jaxdp.axes import common_batch_shape
 from jaxdp.models.base import MDP
 from jaxdp.models.labels import Labels
-from jaxdp.models.validation import check_fits, common_batch_shape, describe_member, first
+from jaxdp.models.validation import check_fits, describe_member, first
 from jaxdp.runtime.failure import UnconvergedResult
 from jaxdp.solvers import arguments
 from jaxdp.solvers.columns import Pool, Search

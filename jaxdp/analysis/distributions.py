@@ -11,14 +11,14 @@ from jax import lax
 
 from jaxdp.analysis.arguments import is_sound, read_start, start_axes, without_discounts
 from jaxdp.analysis.balance import Balance, Found, Occupancy, Stationary, is_met, tangents
-from jaxdp.arrays import Array, ArrayLike, is_traced, on_cpu, precision_of, tracing
+from jaxdp.arrays import Array, ArrayLike, as_returned, is_traced, on_cpu, precision_of, tracing
 from jaxdp.axes import axes, pytree, static
 from jaxdp.chains.chain import Chain
 from jaxdp.chains.linear import SMALL_STATES
 from jaxdp.models.base import MDP
 from jaxdp.models.validation import describe_member, first
 from jaxdp.runtime.failure import UnconvergedResult
-from jaxdp.runtime.members import as_returned, map_members
+from jaxdp.runtime.members import map_members
 from jaxdp.solvers import arguments
 from jaxdp.solvers.derivatives import with_rule
 from jaxdp.solvers.stages import Plan, Stages, read_stages

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.analysis.arguments import is_sound, without_discounts
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, as_returned
 from jaxdp.axes import axes, pytree, static
 from jaxdp.bellman.backup import finite
 from jaxdp.chains.chain import Chain
 from jaxdp.chains.visits import all_visits
 from jaxdp.models.base import MDP
-from jaxdp.runtime.members import as_returned, map_members
+from jaxdp.runtime.members import map_members
 from jaxdp.solvers import arguments
 from jaxdp.solvers.derivatives import Movement, each_member, with_rule
 from jaxdp.solvers.stages import policy_axes

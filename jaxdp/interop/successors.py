@@ -17,7 +17,7 @@ from jaxdp.interop.outcomes import (
 )
 from jaxdp.models import DenseMDP, SparseMDP
 from jaxdp.models.labels import Labels
-from jaxdp.runtime.progress import ProgressBar
+from jaxdp.runtime.watch import ProgressBar
 from jaxdp.solvers.arguments import static_count
 
 Successors = Callable[[Any], Mapping[Any, Iterable[tuple[float, Any, float]]]]

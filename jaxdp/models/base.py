@@ -22,12 +22,12 @@ from jaxdp.arrays import (
     precision_of,
     tracing,
 )
-from jaxdp.axes import batch_part
+from jaxdp.axes import batch_part, common_batch_shape
 from jaxdp.models.discounts import DiscountPer, Weighing, read_discounts, refuse_unweighted, weigh
 from jaxdp.models.kronecker import Kronecker, as_given
 from jaxdp.models.labels import Labels
 from jaxdp.models.members import each_member
-from jaxdp.models.validation import common_batch_shape, describe_member, first
+from jaxdp.models.validation import describe_member, first
 from jaxdp.transitions.interface import Transitions, needs_one_discount
 from jaxdp.transitions.pairs import Pairs
 from jaxdp.transitions.process import Process

@@ -24,7 +24,7 @@ from jaxdp.arrays import (
     private_copy,
     tracing,
 )
-from jaxdp.axes import member_axes
+from jaxdp.axes import common_batch_shape, member_axes
 from jaxdp.models.base import MDP, VARYING
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.discounts import DiscountPer, say_in_precision
@@ -41,7 +41,6 @@ from jaxdp.models.validation import (
     check_normalize,
     check_num_states,
     check_usable,
-    common_batch_shape,
     describe_row,
     explain_row,
 )

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxdp.arrays import Array, as_array, is_traced
+from jaxdp.axes import common_batch_shape
 from jaxdp.models.normalise import is_state
-from jaxdp.models.validation import MAX_STATES, check_fits, common_batch_shape, first
+from jaxdp.models.validation import MAX_STATES, check_fits, first
 from jaxdp.transitions.listing import Listing
 from jaxdp.transitions.packing import places_in_rows
 

@@ -26,7 +26,7 @@ from jaxdp.arrays import (
     precision_of,
     private_copy,
 )
-from jaxdp.axes import batch_part, member_axes
+from jaxdp.axes import batch_part, common_batch_shape, member_axes
 from jaxdp.models.base import MDP, cancellation_in_use
 from jaxdp.models.matrices import read_matrices
 from jaxdp.models.sparse import SparseMDP
@@ -36,7 +36,6 @@ from jaxdp.models.validation import (
     as_mask,
     batch_axes,
     check_usable,
-    common_batch_shape,
     describe_member,
     describe_row,
     entry,

@@ -17,6 +17,7 @@ from jaxdp.arrays import (
     precision_of,
     private_copy,
 )
+from jaxdp.axes import common_batch_shape
 from jaxdp.models.discounts import DiscountPer, say_in_precision
 from jaxdp.models.kronecker import matrices_of, pop_then, read_then, then_contents
 from jaxdp.models.matrices import join_overflow, read_matrices, read_pairs, split_overflow
@@ -35,7 +36,6 @@ from jaxdp.models.validation import (
     as_mask,
     batch_axes,
     check_num_states,
-    common_batch_shape,
     describe_row,
     entry,
     explain_row,

@@ -42,18 +42,6 @@ def entry(array: Array, index: tuple[int, ...], trailing: int = 0) -> np.ndarray
     return np.asarray(array[tuple(i % size for i, size in zip(own, shape, strict=True))])
 
 
-def common_batch_shape(batches: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
-    distinct = set(batches.values()) - {()}
-    try:
-        shape = np.broadcast_shapes(*distinct) if len(distinct) > 1 else max(distinct, default=())
-    except ValueError:
-        listed = ", ".join(f"{name} {shape}" for name, shape in batches.items() if shape)
-        raise ValueError(f"the batch axes do not broadcast: {listed}") from None
-    if 0 in shape:
-        raise ValueError(f"the batch is empty: its shape is {shape}")
-    return shape
-
-
 def batch_axes(name: str, array: Array, axes: str, sizes: tuple[int, ...]) -> tuple[int, ...]:
     """The leading axes of a field whose trailing ones must be ``sizes``."""
     if array.shape[-len(sizes) :] != sizes:

@@ -10,10 +10,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxdp.arrays import Array
-from jaxdp.axes import batch_part, member_axes
+from jaxdp.arrays import Array, is_traced, tracing
+from jaxdp.axes import batch_part, common_batch_shape, member_axes
 from jaxdp.models.base import MDP
-from jaxdp.models.validation import common_batch_shape
 
 
 @functools.partial(
@@ -58,6 +57,11 @@ class Batch:
     @functools.cached_property
     def mdp(self) -> MDP:
         return self.operands[0]
+
+    @property
+    def is_concrete(self) -> bool:
+        """Whether the host can work on it, outside any of the caller's transformations."""
+        return not (tracing() or is_traced(self.leaves))
 
     def with_leaves(self, leaves: Sequence[Array]) -> "Batch":
         return Batch(list(leaves), self.structure, self.axes)

@@ -1,6 +1,7 @@
 """The file from which a stopped run resumes, and how a run is recognised again."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import os
@@ -51,6 +52,45 @@ class Checkpoint:
         archive.write(path, self._kind, arrays)
         now = time.monotonic()
         self._next = now + max(_LEAST_SECONDS, (now - started) / _OVERHEAD)
+
+
+class SolverCheckpoint(Checkpoint):
+    """That of one call of a solver, which it recognises by the model and the problem."""
+
+    def __init__(self, path: archive.PathLike, mdp: MDP, problem: Any) -> None:
+        super().__init__(path, ("solver checkpoint",))
+        self._identify, self._code = functools.partial(fingerprint, mdp, problem), ""
+
+    @functools.cached_property
+    def _job(self) -> str:
+        return self._identify()
+
+    def resume(self, code: str) -> dict[str, np.ndarray]:
+        """What this job saved, if it can go on from that exactly. Call it before saving.
+
+        ``code`` stands for all that gives the arrays their meaning. If it is empty, nothing does.
+        """
+        self._code, saved = code, self.saved
+        same = str(saved.get("job")) == self._job and str(saved.get("code")) == code
+        return saved if code and same else {}
+
+    def values(self, members: int, num_states: int) -> np.ndarray:
+        """``[members, S]``, as other code left them: a start, which the proof makes safe."""
+        saved = self.saved
+        values = saved["values"].reshape(np.size(saved["status"]), -1)
+        # The first format has no digest that could still be checked.
+        self.keep_old = "job" not in saved
+        fits = len(values) == members and (values.shape[1] <= num_states or not self.keep_old)
+        if str(saved.get("job", self._job)) != self._job or not fits:
+            raise ValueError(
+                f"{self.path} is the checkpoint of another model, solver or settings; "
+                "give this run another path, or delete that file"
+            )
+        known = np.where(np.isfinite(values), values, 0)[:, :num_states]
+        return np.pad(known, [(0, 0), (0, num_states - known.shape[1])])
+
+    def save(self, arrays: Mapping[str, Any]) -> None:
+        super().save({**arrays, "job": self._job, "code": self._code})
 
 
 def fingerprint(mdp: MDP, *settings: Any) -> str:

@@ -18,12 +18,14 @@ import jax
 import numpy as np
 
 from jaxdp import programs
+from jaxdp.loop import WIDENED_AFTER, Slice, Stage, fits_kernel
+from jaxdp.program_cache import code_digest
 from jaxdp.runtime import tuning
 from jaxdp.runtime.batch import Batch, store_rows
-from jaxdp.runtime.placement import Placement
-from jaxdp.runtime.progress import Deadline
+from jaxdp.runtime.checkpoint import SolverCheckpoint, is_recognisable
+from jaxdp.runtime.placement import Placement, outside_any_mesh
 from jaxdp.runtime.schedules import Schedule, Together
-from jaxdp.runtime.slices import WIDENED_AFTER, Pace, Slice, Stage, fits_kernel
+from jaxdp.runtime.watch import Deadline, Watch
 from jaxdp.solution import Solution, Status
 from jaxdp.stepping import Light
 
@@ -31,6 +33,61 @@ _ONE_STEP = 1e-6  # sweeps
 _LEAST_SHARE = 0.05  # seconds
 _RUNNING = int(Status.RUNNING)
 _FIELDS = [field.name for field in dataclasses.fields(Solution) if field.name != "labels"]
+
+
+def drive(batch: Batch, watch: Watch, devices: list[Any] | None) -> Solution:
+    """``batch`` holds a model and a `Problem`."""
+    with outside_any_mesh():
+        saved: dict[str, np.ndarray] = {}
+        if watch.checkpoint:
+            if jax.process_count() > 1 and Placement.of(batch, devices).spans_processes:
+                raise ValueError(
+                    "checkpoint does not work for a solve that spans several processes"
+                )
+            batch, saved = _resumed(batch, watch.checkpoint)
+        driver = Driver(batch, Placement.of(batch, devices), watch.may_stop)
+        driver.restore(saved) if saved else driver.start()
+        counted = ("members", driver.members) if batch.shape else ("iterations", None)
+        with watch.over(driver, *counted) as attend:
+            return driver.run(watch.deadline, attend)
+
+
+def _resumed(batch: Batch, checkpoint: SolverCheckpoint) -> tuple[Batch, dict[str, np.ndarray]]:
+    """The state to go on from exactly, or else a batch that starts from the saved values."""
+    mdp, problem = batch.operands
+    # The states that are stored mean something only to this code, on a model padded as this is.
+    layout = mdp.num_states, mdp.sweep_entries, batch.axes
+    saved = checkpoint.resume(f"{code_digest()} {layout}" if is_recognisable(mdp) else "")
+    if saved or not checkpoint.saved:
+        return batch, saved
+    start = checkpoint.values(batch.size, mdp.num_states).astype(mdp.dtype)
+    settings = dataclasses.replace(problem.settings, resumed_values=start.reshape(*batch.shape, -1))
+    return Batch.of(mdp, dataclasses.replace(problem, settings=settings)), {}
+
+
+class Pace:
+    """How many sweeps of one member take a second: at first a guess, then as measured."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        mdp, width = schedule.batch.mdp, schedule.width if isinstance(schedule, Together) else 1
+        # Computing an entry takes longer than reading it.
+        entries = width * schedule.entries * (1 if mdp.transition_storage else 2)
+        rate, overhead = tuning.CPU_PACE if schedule.device.platform == "cpu" else tuning.GPU_PACE
+        self._rate, self._measured = width * rate / (entries + overhead), False
+        # Each slice also touches fresh memory for all its vectors, which a long one must outweigh.
+        self._seconds = tuning.SLICE_SECONDS * (1 + min(mdp.num_states / 1e6, 1))
+
+    def sweeps(self, members: int, remaining: float) -> float:
+        """The next slice of a group of ``members``, which may take ``remaining`` seconds."""
+        rate = self._rate / members
+        usual = min(max(rate * self._seconds, tuning.LEAST_SWEEPS), tuning.MOST_SWEEPS)
+        return min(usual, rate * remaining / (1.5 if self._measured else 8))
+
+    def observe(self, done: float, allowed: float, seconds: float) -> None:
+        """The time may include compiling, so it only limits the rate from both sides."""
+        if math.isfinite(allowed) and seconds > 0:
+            self._rate = min(max(self._rate, done / seconds), max(done, allowed) / seconds)
+            self._measured |= done >= allowed / 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,15 +113,10 @@ class Driver:
         self._mdp, self._problem = batch.operands
         self._may_widen = self._mdp.dtype == np.float32 and self._problem.algorithm.may_widen
         self._small = fits_kernel(self._mdp, self._problem)
-        self._queues: dict[Schedule, collections.deque[Group]] = {}
-        self._paces: dict[Schedule, Pace] = {}
-        for schedule in placement.schedules:
-            width = schedule.width if isinstance(schedule, Together) else 1
-            # Computing an entry takes longer than reading it.
-            entries = width * schedule.entries * (1 if self._mdp.transition_storage else 2)
-            guess = width * tuning.sweeps_per_second(entries, schedule.device.platform)
-            self._paces[schedule] = Pace(guess, self._mdp.num_states)
-            self._queues[schedule] = collections.deque()
+        self._queues = {schedule: collections.deque[Group]() for schedule in placement.schedules}
+        self._paces = {schedule: Pace(schedule) for schedule in placement.schedules}
+        #: How many this process solves.
+        self.members = sum(len(schedule.numbers) for schedule in placement.schedules)
         self.unfinished: set[Group] = set()
         # A batch's is a table on the host, and a single model's stays on its device.
         self._solution: Any = None
@@ -247,7 +299,7 @@ class Driver:
             return int(solution.iterations), float(solution.error_bound)
         running = np.asarray(solution.status) == _RUNNING
         bounds = np.asarray(solution.error_bound)[running]
-        done = sum(len(schedule.numbers) for schedule in self._queues)
+        done = self.members
         for group in groups:
             numbers = group.schedule.numbers[group.members]
             done -= len(numbers) if group.state is None else int(running[numbers].sum())
@@ -257,7 +309,7 @@ class Driver:
         """The results so far, then the members and states of the unfinished groups by stage."""
         with self._lock:
             groups, solution = list(self.unfinished), jax.tree.map(np.array, self._latest())
-        if solution is None:
+        if not self._advanced:
             return {}
         if self._on_device:
             solution = _as_batch((self._batch.size,), solution)

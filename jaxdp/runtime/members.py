@@ -4,16 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
-from jax.custom_batching import custom_vmap
 
-from jaxdp.arrays import Array, adopt, in_parallel, is_traced, precision_of, tracing
+from jaxdp.arrays import as_returned, in_parallel, precision_of
 from jaxdp.models.base import MDP
 from jaxdp.runtime.batch import Batch, store_rows
 from jaxdp.runtime.placement import Placement, outside_any_mesh
 from jaxdp.runtime.schedules import Schedule
-from jaxdp.runtime.traced import in_one_program
+from jaxdp.runtime.traced import absorbing_vmap, in_one_program
 
 
 def map_members(task: Callable[[MDP], Any], mdp: MDP, differentiable: bool = True) -> Any:
@@ -33,12 +31,8 @@ def apply(mdp: MDP, task: Callable[[MDP], Any]) -> Any:
     return task(mdp)
 
 
-def is_concrete(batch: Batch) -> bool:
-    return not (tracing() or is_traced(batch.leaves))
-
-
 def over_batch(function: Callable, batch: Batch) -> Any:
-    if not is_concrete(batch):
+    if not batch.is_concrete:
         return in_one_program(function, batch)
     with outside_any_mesh():
         return _from_host(function, batch)
@@ -60,37 +54,3 @@ def _from_host(function: Callable, batch: Batch) -> Any:
     for numbers, results in in_parallel(run, tasks) if threaded else map(run, tasks):
         table = store_rows(table, batch.size, numbers, results)
     return placement.over_states(placement.gathered(table))
-
-
-def absorbing_vmap(run: Callable[[Batch], Any], batch: Batch) -> Any:
-    """``run(batch)``, where a caller's ``vmap`` becomes one more batch axis and gets its schedule.
-
-    It has no reverse-mode derivative.
-    """
-    if is_concrete(batch):
-        return run(batch)
-    mapped = custom_vmap(lambda leaves: run(batch.with_leaves(leaves)))
-
-    @mapped.def_vmap
-    def _(size: int, has_axis: list[list[bool]], leaves: list[Array]) -> tuple[Any, Any]:
-        def axis_first(leaf: Array, has: bool, own: tuple[int, ...]) -> Array:
-            padding = (1,) * (len(batch.shape) - len(own))
-            return leaf.reshape(size, *padding, *leaf.shape[1:]) if has else leaf
-
-        wider = batch.with_leaves(list(map(axis_first, leaves, has_axis[0], batch.own_shapes)))
-        with precision_of(wider.mdp.dtype):
-            results = jax.tree.map(adopt, absorbing_vmap(run, wider))
-        return results, jax.tree.map(lambda _: True, results)
-
-    return mapped(batch.leaves)
-
-
-def as_returned(results: Any) -> Any:
-    """JAX arrays, unless JAX would truncate float64 at the caller's next step: then NumPy."""
-    leaves, structure = jax.tree.flatten(results)
-    if is_traced(leaves):
-        return results
-    wide = [x for x in leaves if x.dtype == np.float64]
-    truncated = wide and not jax.enable_x64.value
-    to_numpy = truncated and getattr(wide[0], "is_fully_addressable", True)
-    return jax.tree.unflatten(structure, map(np.asarray if to_numpy else adopt, leaves))

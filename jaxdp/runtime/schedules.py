@@ -19,7 +19,7 @@ from jaxdp import programs
 from jaxdp.arrays import Array, core_count, default_device, on_device, on_host
 from jaxdp.runtime import tuning
 from jaxdp.runtime.batch import Batch
-from jaxdp.runtime.kernel import as_one_kernel
+from jaxdp.stepping import as_one_kernel
 
 _SPARE_MEMORY = 1 << 30  # bytes that a device is taken to have if it does not say
 

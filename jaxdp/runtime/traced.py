@@ -1,18 +1,93 @@
 """A batch inside the caller's transformation, where everything must be one program."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, auto_axes
 
-from jaxdp import programs
-from jaxdp.arrays import Array, default_device
+from jaxdp import programs, stepping
+from jaxdp.arrays import Array, adopt, default_device, precision_of
+from jaxdp.chains.linear import run_if
+from jaxdp.loop import WIDENED_AFTER, Problem, Slice, Stage, fits_kernel
+from jaxdp.models.base import MDP
+from jaxdp.runtime import tuning
 from jaxdp.runtime.batch import Batch
-from jaxdp.runtime.schedules import for_vmap
+from jaxdp.runtime.schedules import for_vmap, like_accelerator
 from jaxdp.runtime.sharded import Division, divided_leaves, over_states
+from jaxdp.solution import Solution
+
+
+def solve_traced(batch: Batch) -> Solution:
+    """``batch`` holds a model and a `Problem`."""
+    (mdp, problem), platform = batch.operands, default_device().platform
+    in_turn = for_vmap(batch, platform) is None and mesh_of(batch) is None
+    light = tuning.light(batch.size * mdp.sweep_entries, mdp.num_actions)
+    whole = Whole(
+        in_turn and fits_kernel(mdp, problem),
+        light if like_accelerator(platform) else stepping.Light(),
+    )
+    # Around the schedule too: `vmap` traces a loop again after the function has returned.
+    widens = mdp.dtype == np.float32 and problem.algorithm.may_widen
+    with jax.enable_x64(widens or jax.enable_x64.value):
+        return in_one_program(whole, batch)
+
+
+@dataclasses.dataclass(frozen=True)
+class Whole:
+    """Every stage that a member may need, for a caller's ``jit``, where no host can step in."""
+
+    small: bool
+    light: stepping.Light
+
+    def __call__(self, mdp: MDP, problem: Problem) -> Solution:
+        def solve(stage: Stage, wanted: Any) -> Solution:
+            small = self.small and stage == Stage()
+            work = Slice(stage, True, False, small, self.light)
+            # Under vmap every member runs each stage that any member needs, if only for no steps.
+            return work(mdp, problem, None, jnp.where(wanted, np.float32(np.inf), np.float32(0)))[1]
+
+        def at_any_discount(widened: bool, wanted: Any) -> Solution:
+            if not mdp.maybe_undiscounted or problem.algorithm.undiscounted() is None:
+                return solve(Stage(False, widened), wanted)
+            is_one = mdp._complement == 0
+            solution = solve(Stage(False, widened), wanted & ~is_one)
+            wanted &= is_one
+            return run_if(wanted, lambda _: solve(Stage(True, widened), wanted), solution)
+
+        solution = at_any_discount(False, np.True_)
+        if mdp.dtype != np.float32 or not problem.algorithm.may_widen:
+            return solution
+        stuck = (solution.status == WIDENED_AFTER[0]) | (solution.status == WIDENED_AFTER[1])
+        return run_if(stuck, lambda _: at_any_discount(True, stuck), solution)
+
+
+def absorbing_vmap(run: Callable[[Batch], Any], batch: Batch) -> Any:
+    """``run(batch)``, where a caller's ``vmap`` becomes one more batch axis and gets its schedule.
+
+    It has no reverse-mode derivative.
+    """
+    if batch.is_concrete:
+        return run(batch)
+    mapped = custom_vmap(lambda leaves: run(batch.with_leaves(leaves)))
+
+    @mapped.def_vmap
+    def _(size: int, has_axis: list[list[bool]], leaves: list[Array]) -> tuple[Any, Any]:
+        def axis_first(leaf: Array, has: bool, own: tuple[int, ...]) -> Array:
+            padding = (1,) * (len(batch.shape) - len(own))
+            return leaf.reshape(size, *padding, *leaf.shape[1:]) if has else leaf
+
+        wider = batch.with_leaves(list(map(axis_first, leaves, has_axis[0], batch.own_shapes)))
+        with precision_of(wider.mdp.dtype):
+            results = jax.tree.map(adopt, absorbing_vmap(run, wider))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return mapped(batch.leaves)
 
 
 def in_one_program(function: Callable, batch: Batch) -> Any:

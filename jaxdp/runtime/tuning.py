@@ -22,6 +22,8 @@ PADDED_ENTRIES = 1 << 20
 SLICE_SECONDS = 0.7
 # Each slice prepares its context and forms an answer again, which costs a sweep or two.
 LEAST_SWEEPS = 4.0
+# A cautious first guess: entries a second, and a sweep's overhead. A GPU is slow to start.
+CPU_PACE, GPU_PACE = (2e9, SWEEP_OVERHEAD), (5e10, 1e6)
 # The loop counts them in float32.
 MOST_SWEEPS = 2.0**20
 
@@ -34,11 +36,6 @@ NARROWING = 8
 def light(entries: int, num_actions: int) -> Light:
     """On an accelerator, for a backup of this many entries."""
     return Light(entries <= LAUNCH_ENTRIES, entries <= LAUNCH_ENTRIES * num_actions)
-
-
-def sweeps_per_second(entries: int, platform: str) -> float:
-    """A cautious guess. An accelerator is fast, but slow to start on anything."""
-    return 2e9 / (entries + SWEEP_OVERHEAD) if platform == "cpu" else 1 / (entries / 5e10 + 2e-5)
 
 
 def bucket(size: int, steps: int) -> int:

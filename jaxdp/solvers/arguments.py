@@ -99,7 +99,7 @@ def settings(mdp: MDP, options: Options) -> Settings:
     if unknown := options.keys() - Options.__annotations__.keys():
         known = ", ".join(Options.__annotations__)
         raise TypeError(f"unexpected keyword {unknown.pop()!r}; the shared ones are {known}")
-    tol, limit, start = map(options.get, ("tol", "max_iterations", "initial_values"))
+    tol, rtol, limit, start = map(options.get, ("tol", "rtol", "max_iterations", "initial_values"))
     if start is not None:
         start = values(mdp, "initial_values", start, dead_ends=True)
         with precision_of(mdp.dtype):  # the solve finds the dead ends by itself
@@ -108,6 +108,7 @@ def settings(mdp: MDP, options: Options) -> Settings:
         np.array(np.nan, model(mdp).dtype) if tol is None else positive(mdp, "tol", tol),
         np.array(10_000_000, np.int32) if limit is None else count("max_iterations", limit, 1),
         start,
+        rtol=None if rtol is None else positive(mdp, "rtol", rtol),
     )
 
 

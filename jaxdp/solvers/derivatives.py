@@ -22,8 +22,8 @@ from jaxdp.chains.sensitivity import solve_chain
 from jaxdp.loop import Algorithm, Problem
 from jaxdp.models.base import MDP
 from jaxdp.runtime.batch import Batch
-from jaxdp.runtime.members import absorbing_vmap, apply, over_batch
-from jaxdp.runtime.traced import in_one_program, mesh_of, nested
+from jaxdp.runtime.members import apply, over_batch
+from jaxdp.runtime.traced import absorbing_vmap, in_one_program, mesh_of, nested
 from jaxdp.solution import Solution
 from jaxdp.solvers.stages import policy_axes
 from jaxdp.solvers.undiscounted.reaching import Reaching

@@ -5,10 +5,11 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxdp.arrays import Array, adopt, as_array, on_host
+from jaxdp.axes import common_batch_shape
 from jaxdp.models.base import MDP
 from jaxdp.models.labels import values_positions
 from jaxdp.models.table import TableMDP
-from jaxdp.models.validation import as_mask, batch_axes, common_batch_shape
+from jaxdp.models.validation import as_mask, batch_axes
 from jaxdp.runtime.options import Options
 from jaxdp.solution import Solution
 from jaxdp.solvers import arguments

@@ -14,9 +14,9 @@ from jaxdp.axes import axes, pytree, static
 from jaxdp.bellman.backup import backup, greedy
 from jaxdp.bellman.bounds import bracket
 from jaxdp.loop import Algorithm, Context, Progress
-from jaxdp.runtime.kernel import as_one_kernel
 from jaxdp.solution import Status
 from jaxdp.solvers.undiscounted import Measured, Sweeping
+from jaxdp.stepping import as_one_kernel
 from jaxdp.transitions.process import Process
 from jaxdp.transitions.reductions import norm
 

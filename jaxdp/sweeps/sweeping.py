@@ -7,7 +7,7 @@ from typing import Any
 from jaxdp.archive import PathLike
 from jaxdp.arrays import tracing
 from jaxdp.models import MDP
-from jaxdp.runtime.progress import Deadline, ProgressBar
+from jaxdp.runtime.watch import Deadline, ProgressBar
 from jaxdp.solution import Solution
 from jaxdp.solvers.adaptive import solve
 from jaxdp.sweeps.building import pieces

@@ -10,7 +10,7 @@ import numpy as np
 from jaxdp.models import MDP
 from jaxdp.models.labels import Labels
 from jaxdp.runtime.failure import ConvergenceError
-from jaxdp.runtime.progress import Deadline
+from jaxdp.runtime.watch import Deadline
 from jaxdp.solution import Solution, Status
 from jaxdp.sweeps.chunks import Piece, joined
 from jaxdp.sweeps.collecting import Collection, Fields

@@ -15,7 +15,7 @@ from jax import lax
 
 import jaxdp
 from benchmarks.gpu import h100
-from jaxdp.runtime.slices import Stage
+from jaxdp.loop import Stage
 from jaxdp.stepping import Light
 
 pytestmark = pytest.mark.skipif(not h100.is_available(), reason=h100.MISSING)

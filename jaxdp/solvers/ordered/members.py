@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxdp.runtime.checkpoint import Checkpoint
-from jaxdp.runtime.progress import Deadline, ProgressBar
+from jaxdp.runtime.watch import Deadline, ProgressBar
 from jaxdp.solution import Solution, Status
 
 _FIELDS = "values", "policy", "error_bound", "iterations", "converged", "status"

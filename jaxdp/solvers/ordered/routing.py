@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxdp.arrays import _host, adopt
+from jaxdp.arrays import _host, adopt, default_device
 from jaxdp.loop import Algorithm, Problem
 from jaxdp.models.base import MDP
 from jaxdp.models.function import FunctionMDP
@@ -16,7 +16,8 @@ from jaxdp.runtime.batch import Batch, store_rows
 from jaxdp.runtime.checkpoint import Checkpoint, fingerprint
 from jaxdp.runtime.options import Options
 from jaxdp.runtime.placement import Placement, outside_any_mesh, read_devices
-from jaxdp.runtime.progress import Deadline, ProgressBar
+from jaxdp.runtime.schedules import like_accelerator
+from jaxdp.runtime.watch import Deadline, ProgressBar, Watch
 from jaxdp.solution import Solution, Status
 from jaxdp.solvers.ordered.banded import estimate
 from jaxdp.solvers.ordered.members import in_turn
@@ -47,6 +48,20 @@ _SMALL, _SHORT = 1000, 500
 _LONG_SEARCH = 200_000_000
 # On a grid a pass reads only the states. A small one is solved before the loop is compiled.
 _LONG_GRID_SEARCH, _LARGE_GRID = 4_000_000_000, 20_000
+
+
+def solve_with_graph(
+    batch: Batch, options: Options, watch: Watch, loop: Callable[[Batch], Solution]
+) -> Solution:
+    """By the model's graph where that pays, and else by the ``loop``."""
+
+    def otherwise(batch: Batch, options: Options) -> Solution:
+        device = (read_devices(options.get("devices")) or [default_device()])[0]
+        if like_accelerator(device.platform):
+            return loop(batch)
+        return solve_banded(batch, options, lambda batch, _: loop(batch)) or loop(batch)
+
+    return solve_along_graph(batch, options, otherwise) or otherwise(batch, options)
 
 
 def solve_along_graph(

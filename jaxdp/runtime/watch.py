@@ -1,10 +1,17 @@
-"""Watching a long run: its progress bar and its time limit."""
+"""Watching a long run from the host: its time limit, its progress bar and its checkpoint."""
 
+import contextlib
 import math
 import numbers
 import sys
 import time
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from jaxdp.runtime.checkpoint import SolverCheckpoint
+from jaxdp.runtime.options import Options
 
 # A run this long is worth a bar that nobody asked for.
 _LONG_SECONDS = 2.0
@@ -73,3 +80,50 @@ class Deadline:
     @property
     def passed(self) -> bool:
         return not self.remaining
+
+
+class Work(Protocol):
+    """A solve that pauses now and then, so that it can be watched."""
+
+    def progress(self) -> tuple[int, float | None]:
+        """How much is done, and the largest error bound of what is not."""
+
+    def saved(self) -> dict[str, np.ndarray]:
+        """What a checkpoint should hold; nothing if there is no news."""
+
+
+class Watch:
+    """All that one call of a solver wants done between its pieces of work.
+
+    ``job`` is the model and the problem, by which a checkpoint recognises the call.
+    """
+
+    def __init__(self, options: Options, *job: Any) -> None:
+        self.deadline, self._progress = Deadline(options.get("time_limit")), options.get("progress")
+        path = options.get("checkpoint")
+        self.checkpoint = None if path is None else SolverCheckpoint(path, *job)
+
+    @property
+    def may_stop(self) -> bool:
+        """Whether the work may have to stop early, and leave something to go on from."""
+        return self.checkpoint is not None or self.deadline.remaining < math.inf
+
+    @contextlib.contextmanager
+    def over(self, work: Work, unit: str, total: int | None) -> Iterator[Callable[[], None]]:
+        """Gives the function to call in each pause. However the work ends, it is saved."""
+
+        def save() -> None:
+            if self.checkpoint and (arrays := work.saved()):
+                self.checkpoint.save(arrays)
+
+        def attend() -> None:
+            if bar.wanted:
+                bar.show(*work.progress())
+            if self.checkpoint and self.checkpoint.due:
+                save()
+
+        with ProgressBar(self._progress, unit, total) as bar:
+            try:
+                yield attend
+            finally:
+                save()
