@@ -96,7 +96,7 @@ class Algorithm(abc.ABC):
     stops_on_tolerance: Any = True
     #: Whether all but `fallback` is free of scatters, sorts and library calls.
     fits_kernel: Any = False
-    #: Whether unreachable terminal states and forbidden actions leave its answer as it is.
+    #: Whether unreachable copies of a state, and forbidden actions, leave its answer as it is.
     may_pad: Any = True
     #: Why the answer cannot be differentiated, and the remedy.
     lacks_derivative: Any = None

@@ -1,7 +1,7 @@
 """One batch from a list of models."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -190,46 +190,21 @@ def _stack_tables(models: Sequence[Any]) -> MDP:
     storages = [model._transitions for model in models]
     sizes = tuple(map(max, zip(*{storage.table_shape for storage in storages}, strict=True)))
     if all(storage is storages[0] for storage in storages):
-        return _joined(models, storages[0], sizes, _join)
+        return _joined(models, storages[0], sizes)
     if any(isinstance(storage, Compressed) for storage in storages):
         return _stack_listings(models, sizes)
-    return _joined(models, None, sizes, _join)
+    return _joined(models, None, sizes)
 
 
-def padded(mdp: TableMDP, sizes: tuple[int, ...]) -> TableMDP:
-    """A model with dense or padded rows, grown as `stack` grows it to (S, A, K) = ``sizes``.
-
-    It has every mask, needed or not, so that all models of that size have one structure.
-    """
-
-    def grow(
-        leaves: Sequence[Array], shape: tuple[int, ...], _: Any, padding: Any, **__: Any
-    ) -> Array:
-        (leaf,) = map(on_host, leaves)
-        if leaf.shape[leaf.ndim - len(shape) :] == shape:
-            return leaf
-        grown = np.full((*leaf.shape[: leaf.ndim - len(shape)], *shape), padding, leaf.dtype)
-        grown[_corner(leaf, len(shape))] = leaf
-        return grown
-
-    return _joined([mdp], None, sizes, grow, all_masks=True)
-
-
-def _joined(
-    models: Sequence[Any],
-    storage: Any,
-    sizes: tuple[int, ...],
-    join: Callable,
-    all_masks: bool = False,
-) -> Any:
-    """The models' fields, each made into one by ``join``. ``storage`` is theirs, if it is ready."""
+def _joined(models: Sequence[Any], storage: Any, sizes: tuple[int, ...]) -> Any:
+    """The models' fields, each stacked and padded. ``storage`` is theirs, if it is ready."""
     first, batch = models[0], models[0].batch_shape
     lengths = dict(zip("SAK", sizes, strict=True), T=sizes[0])
     if storage is None:
         form = Dense if isinstance(first._transitions, Dense) else Padded
         columns = zip(*(jax.tree.leaves(model._transitions) for model in models), strict=True)
         shape = tuple(lengths[name] for name in first._transitions.entry_axes)
-        storage = form(*(join(leaves, shape, batch, 0) for leaves in columns))
+        storage = form(*(_join(leaves, shape, batch, 0) for leaves in columns))
     else:
         lengths = {**lengths, **axis_sizes(storage)}
     shapes = [model._transitions.table_shape[:2] for model in models]
@@ -240,7 +215,7 @@ def _joined(
     fields = {}
     for name, names in first._field_axes().items():
         leaves = [model.__dict__[name] for model in models]
-        if not (all_masks or needed.get(name)) and all(leaf is None for leaf in leaves):
+        if not needed.get(name) and all(leaf is None for leaf in leaves):
             continue
         absent, padding = _OPTIONAL.get(name, (None, 0))
         leaves = [
@@ -250,7 +225,7 @@ def _joined(
             for leaf, own in zip(leaves, shapes, strict=True)
         ]
         shape, share = tuple(lengths[x] for x in names), name not in ("_discount", "_complement")
-        fields[name] = join(leaves, shape, batch, padding, share=share)
+        fields[name] = _join(leaves, shape, batch, padding, share=share)
     episodic = any(model.episodic for model in models)
     return first._with(**fields, _transitions=storage, episodic=episodic)
 
@@ -272,7 +247,7 @@ def _stack_listings(models: Sequence[Any], sizes: tuple[int, ...]) -> MDP:
     # The other fields are joined as tables, beside a storage of one entry a row.
     blank = [np.zeros((m.num_states, m.num_actions, 1), np.int8) for m in models]
     tables = [m._as(SparseMDP, Padded(x, x)) for m, x in zip(models, blank, strict=True)]
-    joined = _joined(tables, None, (states, actions, 1), _join)
+    joined = _joined(tables, None, (states, actions, 1))
     columns = (
         None
         if joined._feasible is None

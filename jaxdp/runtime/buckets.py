@@ -1,6 +1,7 @@
 """Padding small models to a few common sizes, so that a sweep over sizes seldom compiles.
 
-The new states are terminal and out of reach, and the new actions are forbidden.
+The new states are copies that nothing leads to, so they change no extreme and need no mask. The new
+actions are copies too, and are forbidden.
 """
 
 import math
@@ -10,10 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdp.arrays import on_device
+from jaxdp.arrays import Array, empty, on_device, on_host
 from jaxdp.axes import member_axes
-from jaxdp.loop import Problem
-from jaxdp.models.stacking import padded
 from jaxdp.models.table import TableMDP
 from jaxdp.runtime import tuning
 from jaxdp.runtime.batch import Batch
@@ -25,11 +24,10 @@ from jaxdp.transitions.stencil import Stencil
 
 def in_bucket(solve: Callable[[Batch], Solution], batch: Batch) -> Solution:
     """``solve(batch)``, by way of a slightly larger model if that costs little."""
-    mdp, problem = batch.operands
     if (sizes := _bucket(batch)) is None:
         return solve(batch)
-    solution = solve(Batch.of(padded(mdp, sizes), _grown(problem, *sizes[:2])))
-    lengths = {"S": mdp.num_states, "A": mdp.num_actions}
+    solution = solve(_padded(batch, *sizes))
+    lengths = {"S": batch.mdp.num_states, "A": batch.mdp.num_actions}
 
     def cropped(field: Any, names: str) -> Any:
         own = np.asarray(field)[..., *(slice(lengths[name]) for name in names)]
@@ -59,12 +57,37 @@ def _bucket(batch: Batch) -> tuple[int, ...] | None:
     return states, tuning.bucket(actions, steps), width
 
 
-def _grown(problem: Problem, states: int, actions: int) -> Problem:
-    def grow(leaf: np.ndarray, names: str) -> np.ndarray:
-        if "S" not in names:
-            return leaf
-        sizes = zip(names.rjust(leaf.ndim), leaf.shape, strict=True)
-        return np.pad(leaf, [(0, {"S": states, "A": actions}.get(x, n) - n) for x, n in sizes])
+def _padded(batch: Batch, states: int, actions: int, width: int) -> Batch:
+    mdp, problem = batch.operands
+    if isinstance(storage := mdp.transition_storage, Stencil):
+        mdp = mdp._with(_transitions=Padded(*storage.outcomes()))
+    feasible = mdp._feasible
+    if feasible is None and actions > mdp.num_actions:
+        feasible = np.ones((mdp.num_states, mdp.num_actions), bool)
+    sizes = {"S": states, "T": states, "A": actions, "K": width}
 
-    leaves, structure = jax.tree.flatten(problem)
-    return jax.tree.unflatten(structure, map(grow, leaves, member_axes(problem)))
+    def grown(tree: Any, names: list[str], copied: str) -> Any:
+        leaves, structure = jax.tree.flatten(tree)
+        pairs = zip(leaves, names, strict=True)
+        return structure.unflatten(_grown(leaf, own, sizes, copied) for leaf, own in pairs)
+
+    mdp = mdp._with(_feasible=None)
+    mdp = grown(mdp, mdp.member_axes(), "SA")
+    mdp = mdp._with(_feasible=None if feasible is None else _grown(feasible, "SA", sizes, "S"))
+    return Batch.of(mdp, grown(problem, member_axes(problem), "S"))
+
+
+def _grown(leaf: Array, names: str, sizes: dict[str, int], copied: str) -> Array:
+    """Along the axes that are ``copied``, new entries repeat the first. Along others they are 0."""
+    named = list(zip(names.rjust(leaf.ndim), leaf.shape, strict=True))
+    shape = tuple(sizes.get(name, size) for name, size in named)
+    if shape == leaf.shape:
+        return leaf
+    grown = empty(shape, leaf.dtype)
+    corner = tuple(map(slice, leaf.shape))
+    grown[corner] = on_host(leaf)
+    for axis, (name, size) in reversed(list(enumerate(named))):
+        if size < shape[axis]:
+            before = corner[:axis]
+            grown[*before, size:] = grown[*before, :1] if name in copied else 0
+    return grown
