@@ -20,28 +20,30 @@ def pack(dense: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray] | None:
     # A guess from some rows saves a pass over all of them. It is seldom too small.
     width = max(1, int((source[:: 1 + len(source) // 61] != 0).sum(1).max()))
 
+    # Large ones, as the temporaries are small, and threads wait for the GIL after each call.
+    parts = chunks(len(source), size // 4)
+
     def work(part: slice) -> int:
-        block = source[part]
+        block, count = source[part], part.stop - part.start
         found = _non_zeros(block) if 10 * width < size else np.flatnonzero(block != 0)
-        entries, count = block.take(found), len(block)
-        targets = [table[part].reshape(-1) for table in (columns, values)]
-        if found.size == count * width:
-            own = found.reshape(count, width) - np.arange(0, block.size, size)[:, None]
-            if own[:, 0].min() >= 0 and own[:, -1].max() < size:
-                targets[0][:], targets[1][:] = own.reshape(-1), entries
+        own_columns, own_values = columns[part].reshape(-1), values[part].reshape(-1)
+        if found.size == count * width:  # then it is likely that every row is full
+            np.subtract(found, row_starts[: found.size], out=own_columns, casting="unsafe")
+            if own_columns.view(np.uint32).max() < size:
+                block.take(found, out=own_values, mode="clip")
                 return width
-        found = found.astype(np.int32)
-        rows = found // np.int32(size)
-        places = places_in_rows(rows, count)
-        if (longest := int(places.max(initial=0)) + 1) <= width:
-            targets[0][:] = targets[1][:] = 0
-            places += rows * width
-            targets[0][places], targets[1][places] = found - rows * size, entries
+        rows = found // size
+        lengths = np.bincount(rows, minlength=count)
+        if (longest := int(lengths.max())) <= width:
+            used = (np.arange(width) < lengths[:, None]).reshape(-1)
+            own_columns[:] = own_values[:] = 0
+            own_columns[used], own_values[used] = found - rows * size, block.take(found)
         return longest
 
     while width <= most:
         columns, values = (empty((len(source), width), kind) for kind in (np.int32, dense.dtype))
-        if (longest := max(in_parallel(work, chunks(*source.shape)))) <= width:
+        row_starts = np.repeat(np.arange(parts[0].stop) * size, width)
+        if (longest := max(in_parallel(work, parts))) <= width:
             return tuple(table.reshape(*dense.shape[:-1], width) for table in (columns, values))
         width = longest
     return None
