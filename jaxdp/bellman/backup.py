@@ -38,6 +38,13 @@ def action_values(process: Process, values: Array) -> Array:
     return process.pairs.to_table(q, -jnp.inf)
 
 
+def lookahead_past_dead_ends(process: Process, block: Block, values: Array) -> Array:
+    """r + γ P v for each pair, where v may be -inf. A pair that risks such a state has that too."""
+    lost = values == -jnp.inf  # which a probability of 0 would turn into NaN
+    risky = block.highest(lost.astype(jnp.float32)) > 0
+    return jnp.where(risky, -jnp.inf, _lookahead(process, block, jnp.where(lost, 0, values)))
+
+
 def under_policy(process: Process, per_pair: Callable[[Block], Array], policy: Array) -> Array:
     """``[S]``: what ``per_pair(block)`` gives the policy's actions."""
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxdp.arrays import Array, adopt, as_array, for_user
 from jaxdp.models.normalise import Reading, normalise
-from jaxdp.models.table import Rows, TableMDP
+from jaxdp.models.table import Given, Rows, TableMDP
 from jaxdp.models.validation import describe_row, entry, explain_row
 from jaxdp.transitions.borrowed import borrow
 from jaxdp.transitions.dense import GATHER_COST, Dense
@@ -59,11 +59,11 @@ class DenseMDP(TableMDP):
     def _dynamics(self) -> dict[str, Any]:
         return {"transitions": self.transitions}
 
-    def _read(self, given: dict[str, Any], reading: Reading) -> Rows:
-        table = as_array("transitions", given["transitions"])
+    def _read(self, given: Given, reading: Reading, **dynamics: Any) -> Rows:
+        table = as_array("transitions", dynamics["transitions"])
         _check_shape(table.shape)
         size, packed = table.shape[-1], None
-        packs = isinstance(table, np.ndarray) and given["reward_per"] != "transition"
+        packs = isinstance(table, np.ndarray) and given.reward_per != "transition"
         if packs and table.size >= _LEAST_PACKED:
             packed = pack(table, size // GATHER_COST)
         if packed is None:

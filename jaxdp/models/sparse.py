@@ -28,7 +28,7 @@ from jaxdp.models.normalise import (
     read_successors,
     unless_zero,
 )
-from jaxdp.models.table import Held, RewardPer, Rows, TableMDP
+from jaxdp.models.table import Given, Held, RewardPer, Rows, TableMDP
 from jaxdp.models.validation import (
     COMPLETE,
     INVALID,
@@ -85,12 +85,13 @@ class SparseMDP(TableMDP):
         normalize: bool = False,
         copy: bool = True,
     ) -> None:
+        forms = episodic, reward_per, discount_per, minimize, normalize, copy
         self._build(
-            {"successors": successors, "probabilities": probabilities, "overflow": overflow}
-            | {"rewards": rewards, "discount": discount, "terminal": terminal}
-            | {"feasible": feasible, "episodic": episodic, "reward_per": reward_per}
-            | {"minimize": minimize, "normalize": normalize, "copy": copy, "then": then}
-            | {"discount_per": discount_per}
+            Given(rewards, discount, terminal, feasible, *forms),
+            probabilities=probabilities,
+            successors=successors,
+            overflow=overflow,
+            then=then,
         )
 
     @classmethod
@@ -180,20 +181,15 @@ class SparseMDP(TableMDP):
             feasible = as_mask("feasible", as_array("feasible", feasible))
             batch_axes("feasible", feasible, "S, A", listing.shape[-2:])
             allowed = (storage.pairs.from_table(feasible) != 0) & allowed
-        everything = feasible is None and allowed.all()
+        held = None if feasible is None and allowed.all() else Held(allowed)
+        forms = episodic, reward_per or "action", discount_per, minimize, normalize
         model = object.__new__(cls)
-        model._build(
-            {"rewards": rewards, "discount": discount, "terminal": terminal, "episodic": episodic}
-            | {"feasible": None if everything else Held(allowed), "minimize": minimize}
-            | {"reward_per": reward_per or "action", "normalize": normalize}
-            | {"discount_per": discount_per},
-            rows,
-        )
+        model._build(Given(rewards, discount, terminal, held, *forms), rows)
         return model
 
-    def _read(self, given: dict[str, Any], reading: Reading) -> Rows:
+    def _read(self, given: Given, reading: Reading, **dynamics: Any) -> Rows:
         successors, probabilities = (
-            as_array(name, given[name]) for name in ("successors", "probabilities")
+            as_array(name, dynamics[name]) for name in ("successors", "probabilities")
         )
         if probabilities.ndim < 3 or 0 in probabilities.shape:
             raise ValueError(
@@ -203,12 +199,12 @@ class SparseMDP(TableMDP):
         size = check_num_states(probabilities.shape[-3])
         own = batch_axes("successors", successors, "S, A, K", probabilities.shape[-3:])
         common_batch_shape({"successors": own, "probabilities": probabilities.shape[:-3]})
-        if (listing := join_overflow(successors, probabilities, given["overflow"])) is not None:
-            if given["reward_per"] == "transition":
+        if (listing := join_overflow(successors, probabilities, dynamics["overflow"])) is not None:
+            if given.reward_per == "transition":
                 raise ValueError("a model with overflow takes rewards by action or by state")
-            return _store(listing, reading, given["then"], all_pairs=True)[0]
+            return _store(listing, reading, dynamics["then"], all_pairs=True)[0]
 
-        if shocks := read_then(given["then"], size, reading.dtype, reading.normalize):
+        if shocks := read_then(dynamics["then"], size, reading.dtype, reading.normalize):
             size = shocks.shape[0]
         numbers, unknown = read_successors(successors, size, reading.copy)
         stored, kinds, terms = normalise(probabilities, reading)
@@ -287,14 +283,10 @@ class SparseMDP(TableMDP):
         paid = listing.rewards if rewards is None else rewards
         reading = Reading(float_dtype(listing.probabilities, paid), given["episodic"])
         rows, stored = _store(listing, reading, then, columns=columns)
-        feasible = given.get("feasible")
-        given["rewards"] = Held(stored.rewards if rewards is None else rewards)
-        given |= {
-            "terminal": given.get("terminal"),
-            "feasible": None if feasible is None else Held(feasible),
-        }
+        if (feasible := given.get("feasible")) is not None:
+            given["feasible"] = Held(feasible)
         model = object.__new__(cls)
-        model._build(given, rows)
+        model._build(Given(Held(stored.rewards if rewards is None else rewards), **given), rows)
         return model
 
 

@@ -89,6 +89,22 @@ class Held:
         return self.array.dtype
 
 
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """The constructor's arguments, other than those that describe the transitions."""
+
+    rewards: ArrayLike | Held
+    discount: ArrayLike = 1.0
+    terminal: ArrayLike | Held | None = None
+    feasible: ArrayLike | Held | None = None
+    episodic: bool = False
+    reward_per: RewardPer | None = None
+    discount_per: DiscountPer | None = None
+    minimize: bool = False
+    normalize: bool = False
+    copy: bool = True
+
+
 class TableMDP(MDP):
     """An MDP, or a batch of them, whose transitions are any `Transitions` storage.
 
@@ -127,16 +143,12 @@ class TableMDP(MDP):
         normalize: bool = False,
         copy: bool = True,
     ) -> None:
-        self._build(
-            {"transitions": transitions, "rewards": rewards, "discount": discount}
-            | {"terminal": terminal, "feasible": feasible, "episodic": episodic}
-            | {"reward_per": reward_per, "minimize": minimize, "normalize": normalize, "copy": copy}
-            | {"discount_per": discount_per}
-        )
+        forms = episodic, reward_per, discount_per, minimize, normalize, copy
+        self._build(Given(rewards, discount, terminal, feasible, *forms), transitions=transitions)
 
-    def _read(self, given: dict[str, Any], reading: Reading) -> Rows:
+    def _read(self, given: Given, reading: Reading, **dynamics: Any) -> Rows:
         """Check the arguments that describe the transitions."""
-        storage = jax.tree.map(adopt, given["transitions"])
+        storage = jax.tree.map(adopt, dynamics["transitions"])
         successors, chances = (as_array("outcomes", x) for x in all_outcomes(storage))
         xp, size = namespace(successors, chances), storage.table_shape[0]
         usable = xp.where((chances > 0) & ~is_state(successors, size), np.nan, chances)
@@ -155,34 +167,35 @@ class TableMDP(MDP):
         """The inverse of `_read`."""
         return {"transitions": getattr(self._transitions, "parts", self._transitions)}
 
-    def _build(self, given: dict[str, Any], rows: Rows | None = None, check: bool = True) -> None:
-        """Check and store the constructor's arguments; ``rows`` stand for the transitions."""
-        check_normalize(given.get("normalize", False), given["episodic"])
-        table = given[self._DYNAMICS[0]] if rows is None else rows.transitions
+    def _build(
+        self, given: Given, rows: Rows | None = None, check: bool = True, **dynamics: Any
+    ) -> None:
+        """Check and store the constructor's arguments; ``rows`` stand for the ``dynamics``."""
+        check_normalize(given.normalize, given.episodic)
+        table = dynamics[self._DYNAMICS[0]] if rows is None else rows.transitions
         floats = jax.tree.leaves(table) if isinstance(table, Transitions) else [table]
-        floats += matrices_of(given.get("then"))
-        discounting = given["discount"], given.get("discount_per")
+        floats += matrices_of(dynamics.get("then"))
+        discounting = given.discount, given.discount_per
         dtype = self._dtype_for(
-            [*floats, given["rewards"], *say_in_precision(*discounting)], given["discount"]
+            [*floats, given.rewards, *say_in_precision(*discounting)], given.discount
         )
         # Tracing can make a model float32. What was float64 is then kept so, for `widened`.
-        narrowed = dtype == np.float32 and is_traced(floats, given["rewards"], given["discount"])
+        narrowed = dtype == np.float32 and is_traced(floats, given.rewards, given.discount)
 
         def kept(*fields: Any) -> np.dtype:
             wide = narrowed and not is_traced(fields) and float_dtype(*fields) == np.float64
             return np.dtype(np.float64) if wide else dtype
 
-        self._set(episodic=bool(given["episodic"]), minimize=bool(given["minimize"]))
-        copy = given.get("copy", True)
+        self._set(episodic=bool(given.episodic), minimize=bool(given.minimize))
         with precision_of(dtype):
             if rows is None:
-                options = self.episodic, bool(given.get("normalize")), copy
-                rows = self._read(given, Reading(kept(*floats), *options))
+                reading = Reading(kept(*floats), self.episodic, bool(given.normalize), given.copy)
+                rows = self._read(given, reading, **dynamics)
             self._set(_transitions=rows.transitions)
             self._set(_kinds=adopt(rows.kinds), _terms=adopt(rows.terms))
-            self._set_rewards(given["rewards"], given["reward_per"], kept(given["rewards"]), copy)
-            for name, letters in ("terminal", "S"), ("feasible", "SA"):
-                mask = given[name]
+            self._set_rewards(given.rewards, given.reward_per, kept(given.rewards), given.copy)
+            masks = ("terminal", given.terminal, "S"), ("feasible", given.feasible, "SA")
+            for name, mask, letters in masks:
                 if mask is not None and not isinstance(mask, Held):
                     mask = as_mask(name, as_array(name, mask))
                 self._set(**{f"_{name}": self._field(name, mask, letters, bool)})
@@ -411,35 +424,38 @@ class TableMDP(MDP):
         return not (widens and self.dtype == np.float32)
 
     def replace(self, **changes: Any) -> Self:
-        held = {
-            name: None if (array := self.__dict__[f"_{name}"]) is None else Held(array)
-            for name in ("rewards", "terminal", "feasible")
-        }
-        given = {**held, "discount_per": None, **self._options(), "normalize": False, "copy": True}
-        self._check_names(changes, (*self._DYNAMICS, *given))
-        if "reward_per" in changes:
-            given["rewards"] = self.rewards
+        names = (field.name for field in dataclasses.fields(Given))
+        self._check_names(changes, (*self._DYNAMICS, *names))
         model = object.__new__(type(self))
         if self._keeps_rows(changes):
-            model._build(given | changes, Rows(self._transitions, self._kinds, self._terms))
+            arrays = {x: self.__dict__[f"_{x}"] for x in ("rewards", "terminal", "feasible")}
+            kept: dict[str, Any] = {x: Held(y) for x, y in arrays.items() if y is not None}
+            if "reward_per" in changes:
+                kept["rewards"] = self.rewards
+            given = Given(**kept | self._options() | changes)
+            model._build(given, Rows(self._transitions, self._kinds, self._terms))
         else:
-            self._rebuild(model, given, changes)
+            self._rebuild(model, changes)
             model._share_unchanged(self, changes)
         if (model.num_states, model.num_actions) == (self.num_states, self.num_actions):
             model._set(labels=self.labels)
         return model if "discount" in changes else model._with_discount_of(self)
 
-    def _rebuild(self, model: Self, given: dict[str, Any], changes: dict[str, Any]) -> None:
+    def _rebuild(self, model: Self, changes: dict[str, Any]) -> None:
         """Read the transitions again. Rows that were zeroed stay invalid, unless they are new."""
-        given = given | self.arguments() | changes
+        arguments = self.arguments() | changes
+        dynamics = {name: arguments.pop(name) for name in self._DYNAMICS}
+        given = Given(**arguments)
         if self._kinds is None or self._DYNAMICS[0] in changes:
-            return model._build(given)
-        model._build(given, check=False)
+            return model._build(given, **dynamics)
+        model._build(given, check=False, **dynamics)
         before = self._as_table(on_host(self._kinds), INVALID) == INVALID
         discarded = model._transitions.pairs.from_table(before)
         now = COMPLETE if model._kinds is None else on_host(model._kinds)
         model._set(_kinds=adopt(namespace(discarded, now).where(discarded, INVALID, now)))
-        read = functools.partial(model._read, given, Reading(model.dtype, model.episodic))
+        read = functools.partial(
+            model._read, given, Reading(model.dtype, model.episodic), **dynamics
+        )
         model._check(lambda at: discarded_row(at) if entry(before, at) else read().explain(at))
         model._weigh()
 

@@ -24,7 +24,7 @@ from jaxdp.transitions.stencil import Stencil
 
 def in_bucket(solve: Callable[[Batch], Solution], batch: Batch) -> Solution:
     """``solve(batch)``, by way of a slightly larger model if that costs little."""
-    if (sizes := _bucket(batch)) is None:
+    if (sizes := _sizes(batch)) is None:
         return solve(batch)
     solution = solve(_padded(batch, *sizes))
     lengths = {"S": batch.mdp.num_states, "A": batch.mdp.num_actions}
@@ -38,7 +38,13 @@ def in_bucket(solve: Callable[[Batch], Solution], batch: Batch) -> Solution:
     return solution.replace(**fields)
 
 
-def _bucket(batch: Batch) -> tuple[int, ...] | None:
+def bucket(size: int, steps: int) -> int:
+    """``size``, rounded up to one of ``steps`` sizes between each power of two and the next."""
+    unit = max(1, (1 << (size - 1).bit_length()) // (2 * steps))
+    return -(-size // unit) * unit
+
+
+def _sizes(batch: Batch) -> tuple[int, ...] | None:
     """(S, A, K). The more work a batch is, the less is added to it."""
     (mdp, problem), storage = batch.operands, batch.mdp.transition_storage
     if not isinstance(mdp, TableMDP) or not isinstance(storage, Dense | Padded):
@@ -52,9 +58,9 @@ def _bucket(batch: Batch) -> tuple[int, ...] | None:
         return None
     steps = 1 if entries <= most // 64 else 2 if entries <= most // 8 else 4
     states, actions, width = storage.table_shape
-    states = tuning.bucket(max(states, 8), max(1, steps // 2))
-    width = states if isinstance(storage, Dense) else tuning.bucket(width, steps)
-    return states, tuning.bucket(actions, steps), width
+    states = bucket(max(states, 8), max(1, steps // 2))
+    width = states if isinstance(storage, Dense) else bucket(width, steps)
+    return states, bucket(actions, steps), width
 
 
 def _padded(batch: Batch, states: int, actions: int, width: int) -> Batch:
@@ -62,7 +68,7 @@ def _padded(batch: Batch, states: int, actions: int, width: int) -> Batch:
     if isinstance(storage := mdp.transition_storage, Stencil):
         mdp = mdp._with(_transitions=Padded(*storage.outcomes()))
     feasible = mdp._feasible
-    if feasible is None and actions > mdp.num_actions:
+    if feasible is None:  # even if no action is added, so that all have one structure
         feasible = np.ones((mdp.num_states, mdp.num_actions), bool)
     sizes = {"S": states, "T": states, "A": actions, "K": width}
 
@@ -73,7 +79,7 @@ def _padded(batch: Batch, states: int, actions: int, width: int) -> Batch:
 
     mdp = mdp._with(_feasible=None)
     mdp = grown(mdp, mdp.member_axes(), "SA")
-    mdp = mdp._with(_feasible=None if feasible is None else _grown(feasible, "SA", sizes, "S"))
+    mdp = mdp._with(_feasible=_grown(feasible, "SA", sizes, "S"))
     return Batch.of(mdp, grown(problem, member_axes(problem), "S"))
 
 

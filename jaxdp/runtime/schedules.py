@@ -19,6 +19,7 @@ from jaxdp import programs
 from jaxdp.arrays import Array, core_count, default_device, on_device, on_host
 from jaxdp.runtime import tuning
 from jaxdp.runtime.batch import Batch
+from jaxdp.runtime.buckets import bucket
 from jaxdp.stepping import as_one_kernel
 
 _SPARE_MEMORY = 1 << 30  # bytes that a device is taken to have if it does not say
@@ -252,7 +253,7 @@ class Together(InGroups):
     def __init__(self, batch: Batch, target: Any, numbers: np.ndarray, most: int) -> None:
         super().__init__(batch, target, numbers)
         self.workers, self.fuses = 1, False
-        self.width = min(most, tuning.bucket(-(-batch.size // -(-batch.size // most)), steps=8))
+        self.width = min(most, bucket(-(-batch.size // -(-batch.size // most)), steps=8))
         # Padding a batch that lies on the device already would copy it.
         self._whole = most >= batch.size and _is_resident(batch)
         if self._whole:

@@ -36,9 +36,3 @@ NARROWING = 8
 def light(entries: int, num_actions: int) -> Light:
     """On an accelerator, for a backup of this many entries."""
     return Light(entries <= LAUNCH_ENTRIES, entries <= LAUNCH_ENTRIES * num_actions)
-
-
-def bucket(size: int, steps: int) -> int:
-    """``size``, rounded up to one of ``steps`` sizes between each power of two and the next."""
-    unit = max(1, (1 << (size - 1).bit_length()) // (2 * steps))
-    return -(-size // unit) * unit

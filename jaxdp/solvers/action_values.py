@@ -2,14 +2,13 @@
 
 from typing import Any, Unpack
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.arrays import Array
 from jaxdp.axes import pytree
-from jaxdp.bellman.backup import action_values, finite
+from jaxdp.bellman.backup import action_values, finite, lookahead_past_dead_ends
 from jaxdp.bellman.bounds import backup_rounding
-from jaxdp.loop import Progress
+from jaxdp.loop import Algorithm, Progress
 from jaxdp.models.base import MDP
 from jaxdp.runtime.options import Options
 from jaxdp.solution import Solution
@@ -39,7 +38,7 @@ def q_value_iteration(mdp: MDP, policy: Any = None, **options: Unpack[Options]) 
         array([26.244, 23.62 ])
     """
     # Each q is one lookahead from the previous max_a q, so only that maximum has to be stored.
-    inner: Any = ValueIteration()
+    inner: Algorithm = ValueIteration()
     if policy is not None:
         inner = Following(inner, arguments.policy(mdp, "policy", policy))
     return run(mdp, WithActionValues(inner), options)
@@ -63,10 +62,8 @@ class WithActionValues(Wrapper):
     def answer(self, context: Wrapped, iterate: Any) -> dict[str, Array]:
         fields = super().answer(context, iterate)
         process, values = context.process, fields["values"]
-        lost = values == -np.inf  # as dead ends are at γ = 1
-        values, marks = jnp.where(lost, 0, values), lost.astype(np.float32)
-        risky = process.pairs.to_table(process.map_blocks(lambda b: b.highest(marks) > 0), False)
-        return {**fields, "q": jnp.where(risky, -np.inf, action_values(process, values))}
+        q = process.map_blocks(lambda block: lookahead_past_dead_ends(process, block, values))
+        return {**fields, "q": process.pairs.to_table(q, -np.inf)}
 
     def derived(self, process: Process, values: Array) -> dict[str, Array]:
         return {**super().derived(process, values), "q": finite(action_values(process, values))}

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.arrays import Array, as_array, is_traced
+from jaxdp.loop import Algorithm
 from jaxdp.models.base import MDP
 from jaxdp.models.labels import start_positions
 from jaxdp.models.validation import batch_axes, describe_member, first
@@ -97,5 +98,7 @@ def async_value_iteration(
         sweep = InPlaceSweep(None, seed, order, block_size)
     else:
         raise ValueError(f"order must be states, 'random' or 'prioritised', not {order!r}")
-    algorithm = InPlaceIteration(sweep, arguments.theta(mdp, theta, options))
-    return run(mdp, with_history(mdp, algorithm, history, sweep), options)
+    algorithm: Algorithm = InPlaceIteration(sweep, arguments.theta(mdp, theta, options))
+    if history is not None:
+        algorithm = with_history(mdp, algorithm, history, sweep)
+    return run(mdp, algorithm, options)

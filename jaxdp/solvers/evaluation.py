@@ -58,4 +58,6 @@ def evaluate_policy(
         algorithm = sweeping(mdp, theta, options)
     else:
         algorithm = PolicyIteration() if method == "linear" else Adaptive()
-    return run(mdp, Following(with_history(mdp, algorithm, history, sweep), policy), options)
+    if history is not None:
+        algorithm = with_history(mdp, algorithm, history, sweep)
+    return run(mdp, Following(algorithm, policy), options)

@@ -5,7 +5,6 @@ whose value is -inf (or +inf for costs), has that value too.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jax import lax
 
 from jaxdp.arrays import Array, is_traced
 from jaxdp.axes import axes, pytree, static
-from jaxdp.bellman.backup import following
+from jaxdp.bellman.backup import following, lookahead_past_dead_ends
 from jaxdp.models.base import MDP
 from jaxdp.runtime.members import map_members
 from jaxdp.solvers import arguments
@@ -33,7 +32,13 @@ class _Apply:
     def __call__(self, mdp: MDP) -> Array:
         process = mdp.process() if self.policy is None else following(mdp.process(), self.policy)
         values = process.zero_terminal(self.values)
-        return self.operator(process, partial(_lookahead, process, values, self.dead_ends))
+
+        def lookahead(block: Block) -> Array:
+            if self.dead_ends:
+                return lookahead_past_dead_ends(process, block, values)
+            return block.lookahead(values, process.constants.discount)
+
+        return self.operator(process, lookahead)
 
 
 def _apply(operator: Callable, mdp: MDP, values: Any, policy: Any = None) -> Array:
@@ -41,15 +46,6 @@ def _apply(operator: Callable, mdp: MDP, values: Any, policy: Any = None) -> Arr
     dead_ends = mdp.maybe_undiscounted if is_traced(values) else bool(np.isinf(values).any())
     policy = None if policy is None else arguments.policy(mdp, "policy", policy)
     return map_members(_Apply(values, policy, operator, dead_ends), mdp)
-
-
-def _lookahead(process: Process, values: Array, dead_ends: bool, block: Block) -> Array:
-    discount = process.constants.discount
-    if not dead_ends:
-        return block.lookahead(values, discount)
-    lost = values == -np.inf  # which a probability of 0 would turn into NaN
-    risky = block.highest(lost.astype(np.float32)) > 0
-    return jnp.where(risky, -np.inf, block.lookahead(jnp.where(lost, 0, values), discount))
 
 
 def _action_values(process: Process, lookahead: Lookahead) -> Array:

@@ -1,4 +1,9 @@
-"""Value iteration: v ← max_a (r + γ P v)."""
+"""Value iteration: v ← max_a (r + γ P v).
+
+`ValueIteration.step` is one sweep of one model. Its `backup` gets P v from the storage, which for a
+dense table is the ``einsum`` of `Dense.expect`. The ``while_loop`` of `Run.advance` repeats the
+step, and `schedules.together` is the ``vmap`` over a batch.
+"""
 
 from typing import NamedTuple, Unpack
 
@@ -44,7 +49,10 @@ def value_iteration(
         >>> value_iteration(jaxdp.problems.forest()).values.round(3)
         array([26.244, 29.484, 33.484])
     """
-    return run(mdp, with_history(mdp, sweeping(mdp, theta, options), history), options)
+    algorithm = sweeping(mdp, theta, options)
+    if history is not None:
+        algorithm = with_history(mdp, algorithm, history)
+    return run(mdp, algorithm, options)
 
 
 def sweeping(mdp: MDP, theta: ArrayLike | None, options: Options) -> Algorithm:

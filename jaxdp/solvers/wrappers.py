@@ -18,6 +18,9 @@ from jaxdp.solvers import arguments
 from jaxdp.transitions.process import Process, is_stochastic
 from jaxdp.transitions.reductions import norm
 
+#: ``sweep(process, values, how many went before)``
+Sweep = Callable[[Process, Array, Array], Array]
+
 
 class Wrapped(NamedTuple):
     inner: Any  # the inner algorithm's context
@@ -97,9 +100,9 @@ class Following(Wrapper):
         return {"policy": self.policy} if is_stochastic(self.policy) else {}
 
 
-def with_history(mdp: MDP, algorithm: Algorithm, history: Any, sweep: Any = None) -> Algorithm:
-    if history is None:
-        return algorithm
+def with_history(
+    mdp: MDP, algorithm: Algorithm, history: int, sweep: Sweep | None = None
+) -> Algorithm:
     length = arguments.static_count("history", history, least=0)
     arguments.check_rows_fit("the history", mdp, algorithm, length + 1, mdp.dtype.itemsize)
     return WithHistory(algorithm, sweep, length)
@@ -109,8 +112,7 @@ def with_history(mdp: MDP, algorithm: Algorithm, history: Any, sweep: Any = None
 class WithHistory(Wrapper):
     """Adds the first ``length`` plain iterates, found apart from the solve and its shortcuts."""
 
-    #: ``sweep(process, values, how many went before)``, unless sweeps are synchronous.
-    sweep: Callable[[Process, Array, Array], Array] | None
+    sweep: Sweep | None  # None if sweeps are synchronous
     length: int = static()
 
     name = "history"
