@@ -18,6 +18,8 @@ from jaxdp.arrays import Array, on_cpu
 
 # Axes up to this long are unrolled, so that the compiler vectorises across states.
 SHORT_AXIS = 8
+# XLA makes a longer reduction into a tree, and writes out its operand.
+_FUSED_AXIS = 32
 FULL = lax.Precision.HIGHEST
 
 
@@ -35,10 +37,9 @@ def _fold(combine: Callable[[Array, Array], Array], identity: float, array: Arra
     if array.shape[-1] <= SHORT_AXIS:
         return functools.reduce(combine, [array[..., k] for k in range(array.shape[-1])])
     start, axes = np.array(identity, array.dtype), (array.ndim - 1,)
-    if array.shape[-1] <= 32 or array.ndim == 1 or array.size <= 1 << 20:
+    if array.shape[-1] <= _FUSED_AXIS or array.ndim == 1 or array.size <= 1 << 20:
         return lax.reduce(array, start, combine, axes)
-    # XLA makes a long reduction into a tree, writing out its operand, unless it has a second one.
-    # That is quick while it stays in cache.
+    # The tree is quick only while its operand stays in cache. A second operand prevents it.
     operands = (array, jnp.full_like(array, identity))
     return combine(
         *lax.reduce(operands, (start, start), lambda a, b: tuple(map(combine, a, b)), axes)
@@ -53,6 +54,20 @@ def fused_sum(array: Array) -> Array:
 
 # JAX cannot transpose a reduction with its own combiner.
 fused_sum.defjvps(lambda tangent, *_: tangent.sum(-1))
+
+
+def sum_in_parts(terms: Callable[[slice], Array], width: int) -> Array:
+    """`fused_sum` of ``terms(slice(width))``, where ``terms`` slices its operands' last axis.
+
+    A CPU adds the parts of a row entry by entry, which vectorises and writes nothing out. The
+    operands must be stored: computing them part by part is several times slower.
+    """
+    if not _FUSED_AXIS < width <= SHORT_AXIS * _FUSED_AXIS or not on_cpu():
+        return fused_sum(terms(slice(width)))
+    whole = width - width % _FUSED_AXIS
+    parts = [terms(slice(k, k + _FUSED_AXIS)) for k in range(0, whole, _FUSED_AXIS)]
+    total = fused_sum(functools.reduce(jnp.add, parts))
+    return total if whole == width else total + fused_sum(terms(slice(whole, width)))
 
 
 @jax.custom_jvp
@@ -106,6 +121,9 @@ def sparse_product(weights: Array, indices: Array, vector: Array) -> Array:
         # sum could become a library call, which one kernel cannot hold.
         terms = weights * gather(vector, indices)
         return lax.reduce(terms, np.zeros((), terms.dtype), lambda a, b: a - (-b), (2,))
+    if weights.ndim == 2 and weights.shape[1] > _FUSED_AXIS:  # the stored rows of one policy
+        width = weights.shape[1]
+        return sum_in_parts(lambda k: weights[:, k] * gather(vector, indices[:, k]), width)
     # An accelerator would launch a kernel for each slice of a table that members share.
     if weights.shape[-1] > 2 * SHORT_AXIS or not on_cpu():
         return fused_sum(weights * gather(vector, indices))
