@@ -77,10 +77,11 @@ CASES = {
         "minimize": True,
         "sparse": True,
     },
-    "intervals-long-rows": {"intervals": True, "states": 42},
+    "intervals-long-rows": {"intervals": True, "states": 42, "episodic": True},
     "ball-long-rows": {"states": 42, "by_transition": True},
+    "ball-middling-rows": {"states": 12, "episodic": True, "optimistic": True},
 }
-SLOW = {"ball-unseen-optimistic", "ball-long-rows"}
+SLOW = {"ball-unseen-optimistic", "ball-long-rows", "ball-middling-rows"}
 
 
 @pytest.mark.parametrize(

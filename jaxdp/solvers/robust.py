@@ -177,23 +177,17 @@ def _intervals(mdp: DenseMDP | SparseMDP, lower: Any, upper: Any) -> Ambiguity:
 
 
 @pytree
-class _Choice:
-    """The successors and probabilities ``[S, A, K]`` chosen against values, and the empty sets."""
+class _Empty:
+    """``[S, A]``: the rows in use whose set holds no distribution."""
 
     sets: Ambiguity
-    values: Array = axes("S")
 
-    def __call__(self, mdp: MDP) -> tuple[Array, Array, Array]:
-        process = self.sets.process(mdp.process())
-        block: Any = process.table
-        values = jnp.nan_to_num(mdp.signed(self.values), posinf=0, neginf=0)
-        tables = block.worst_rows(values, process.constants.discount)
-        successors, rows = (jnp.moveaxis(table, 0, -1) for table in tables)
-        return successors, rows, jnp.isnan(block.rewards)
+    def __call__(self, mdp: MDP) -> Array:
+        return jnp.isnan(self.sets.process(mdp.process()).table.rewards)
 
 
 def _refuse_empty(mdp: MDP, sets: Ambiguity) -> None:
-    empty = map_members(_Choice(sets, np.zeros(mdp.num_states, mdp.dtype)), mdp)[2]
+    empty = map_members(_Empty(sets), mdp)
     if is_traced(empty) or (at := first(np.asarray(empty))) is None:
         return
     assert sets.lower is not None and sets.upper is not None
@@ -212,11 +206,25 @@ def _refuse_empty(mdp: MDP, sets: Ambiguity) -> None:
     )
 
 
+@pytree
+class _Choice:
+    """The successors and probabilities ``[S, A, K]`` that are chosen against ``values``."""
+
+    sets: Ambiguity
+    values: Array = axes("S")
+
+    def __call__(self, mdp: MDP) -> tuple[Array, Array]:
+        process = self.sets.process(mdp.process())
+        block: Any = process.table
+        values = jnp.nan_to_num(mdp.signed(self.values), posinf=0, neginf=0)
+        return block.worst_rows(values, process.constants.discount)
+
+
 def _worst_case(mdp: DenseMDP | SparseMDP, sets: Ambiguity, solution: Solution) -> MDP:
     task = _Choice(sets, solution.values)
     if is_traced(mdp, task):
         mdp, task = jax.lax.stop_gradient(mdp), jax.lax.stop_gradient(task)
-    successors, rows, _ = map(on_host, map_members(task, mdp, differentiable=False))
+    successors, rows = map(on_host, map_members(task, mdp, differentiable=False))
     xp, rewards = namespace(successors, rows), mdp.rewards
     with precision_of(mdp.dtype):
         if sets.outcome_rewards is not None:
