@@ -6,6 +6,7 @@ F is affine, so the tangent solves one more linear system: (I - F') dx = dF.
 import abc
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +21,17 @@ from jaxdp.chains.chain import Chain, Classes
 from jaxdp.chains.linear import run_if
 from jaxdp.chains.sensitivity import solve_balance
 from jaxdp.models.base import MDP
-from jaxdp.solvers.derivatives import ACCURACY, Movement, each_member, solve_implicitly, zero_unless
+from jaxdp.solvers.derivatives import (
+    ACCURACY,
+    LinearSystem,
+    Movement,
+    on_members,
+    solve_implicitly,
+    zero_unless,
+)
 from jaxdp.solvers.stages import policy_axes
 from jaxdp.transitions.interface import Operator, cast
+from jaxdp.transitions.process import Process
 from jaxdp.transitions.reductions import contract
 
 # The roles of states that are in no closed class.
@@ -32,20 +41,14 @@ _UNIQUE = np.array([1, 0, 0], np.int32)
 
 @pytree
 class Found:
-    weights: Array  # [S]: the x
-    roles: Array  # [S]: the name of a closed class, `TRANSIENT` or `IGNORED`
-    error: Array  # relative to the total; NaN for invalid input
+    """A solution x, with the error and the classes that say whether it can be used."""
+
+    weights: Array = axes("S")  # the x
+    roles: Array = axes("S")  # the name of a closed class, `TRANSIENT` or `IGNORED`
+    error: Any = None  # relative to the total; NaN for invalid input
     # Where the answer has to be unique: the number of closed classes, and states of two of them.
-    classes: Array
-    answer: Array | None = None
-
-
-@pytree
-class Layout:
-    """What stays fixed while a `Found` is differentiated."""
-
-    roles: Array = axes("S")
-    weights: Array = axes("S")
+    classes: Any = None
+    answer: Any = None
 
 
 @pytree
@@ -63,8 +66,8 @@ class Balance(abc.ABC):
     def find(self, mdp: MDP, chain: Chain, start: Array | None, limit: Array) -> Found: ...
 
     @abc.abstractmethod
-    def flow(self, chain: Chain, push: Operator, layout: Layout, start: Array, x: Array) -> Array:
-        """F(x), given x ↦ Pᵀ x."""
+    def flow(self, chain: Chain, push: Operator, at: Found, start: Array, x: Array) -> Array:
+        """F(x), given x ↦ Pᵀ x, for a derivative ``at`` a solution."""
 
     @abc.abstractmethod
     def answer(self, chain: Chain, roles: Array, x: Array) -> Array: ...
@@ -110,8 +113,8 @@ class Occupancy(Balance):
         roles = jnp.where(live & ~endless, TRANSIENT, IGNORED)
         return Found(jnp.where(endless & reached, np.inf, x), roles, error, _UNIQUE)
 
-    def flow(self, chain: Chain, push: Operator, layout: Layout, start: Array, x: Array) -> Array:
-        counted, discount = layout.roles == TRANSIENT, chain.process.constants.discount
+    def flow(self, chain: Chain, push: Operator, at: Found, start: Array, x: Array) -> Array:
+        counted, discount = at.roles == TRANSIENT, chain.process.constants.discount
         return jnp.where(counted, start + discount * push(jnp.where(counted, x, 0)), 0)
 
     def answer(self, chain: Chain, roles: Array, x: Array) -> Array:
@@ -148,13 +151,13 @@ class Stationary(Balance):
         roles = jnp.where(single, 0, jnp.where(classes.recurrent, classes.names, TRANSIENT))
         return Found(jnp.where(single & ~classes.recurrent, 0, x), roles, error, summary)
 
-    def flow(self, chain: Chain, push: Operator, layout: Layout, start: Array, x: Array) -> Array:
-        roles = layout.roles
+    def flow(self, chain: Chain, push: Operator, at: Found, start: Array, x: Array) -> Array:
+        roles = at.roles
         classes = Classes(roles >= 0, None if self.start is None else jnp.maximum(roles, 0))
         settled = jnp.where(classes.recurrent, x, 0)
         arrivals = start if self.start is None else start + push(x - settled)
         # Any way to share out what a class lacks would do. This one keeps the adjoint small.
-        shares = layout.weights.astype(x.dtype)
+        shares = at.weights.astype(x.dtype)
         shares = jnp.where(classes.total(shares) > 0, shares, 1)
         shares /= jnp.where(classes.recurrent, classes.total(shares), 1)
         missing = classes.total(arrivals - settled) * shares
@@ -171,70 +174,48 @@ def is_met(found: Found, tol: Array) -> Array:
 def tangents(movement: Movement, found: Found) -> dict[str, Array]:
     roles, sound = found.roles, is_met(found, movement.task.tol)
     weights = zero_unless(sound, jnp.where(roles == IGNORED, 0, found.weights))
-    layout = Layout(roles, lax.stop_gradient(weights))
+    at = Found(lax.stop_gradient(weights), roles)
 
-    def part(name: str, mdp: MDP, task: Balance, x: Array = weights) -> Array:
-        return each_member(_Part(task, layout, x, name), mdp)
+    def flow(mdp: MDP, task: Balance) -> Array:
+        return on_members(_Equation(task, at).flow, mdp, weights)
 
-    def inverse(rhs: Array, transposed: bool) -> _Inverse:
-        return _Inverse(movement.task, layout, rhs, sound, transposed)
+    def answer(mdp: MDP, task: Balance, x: Array) -> Array:
+        return on_members(_Equation(task, at).answer, mdp, x)
 
-    system = functools.partial(_Part, movement.task, layout, name="system")
-    pushed = movement.of(functools.partial(part, "flow"))
-    moved = solve_implicitly(movement, system, inverse, pushed)
-    answer = movement.of(functools.partial(part, "answer"), (weights, moved))
-    return {"weights": moved, "answer": answer}
+    moved = solve_implicitly(movement, _Equation(movement.task, at), movement.of(flow), sound)
+    return {"weights": moved, "answer": movement.of(answer, (weights, moved))}
 
 
 @pytree
-class _Part:
-    """One member's "answer", its "flow" F(x), or its "system" x - F'x."""
+class _Equation(LinearSystem):
+    """One member's x = F(x), whose matrix is I - F'."""
 
     task: Balance
-    layout: Layout
-    x: Array = axes("S")
-    name: str = static()
+    at: Found
 
-    def __call__(self, mdp: MDP) -> Array:
-        task, x = self.task, self.x
-        chain = Chain(mdp.differentiable_process(), task.policy)
-        if self.name == "answer":
-            return task.answer(chain, self.layout.roles, x)
-        flow = functools.partial(task.flow, chain, chain.push, self.layout)
-        if self.name == "flow":
-            return flow(task.first_weights(chain), x)
-        return x - flow(jnp.zeros_like(x), x)
+    def answer(self, mdp: MDP, x: Array) -> Array:
+        chain = Chain(mdp.differentiable_process(), self.task.policy)
+        return self.task.answer(chain, self.at.roles, x)
 
+    def flow(self, mdp: MDP, x: Array) -> Array:
+        chain = Chain(mdp.differentiable_process(), self.task.policy)
+        return self.task.flow(chain, chain.push, self.at, self.task.first_weights(chain), x)
 
-@pytree
-class _Inverse:
-    """Undoes the system or its transpose. It is never differentiated itself."""
+    def _linear_flow(self, chain: Chain, push: Operator, x: Array) -> Array:
+        return self.task.flow(chain, push, self.at, jnp.zeros_like(x), x)
 
-    task: Balance
-    layout: Layout
-    rhs: Array = axes("S")
-    sound: Array
-    transposed: bool = static()
+    def product(self, mdp: MDP, x: Array) -> Array:
+        chain = Chain(mdp.differentiable_process(), self.task.policy)
+        return x - self._linear_flow(chain, chain.push, x)
 
-    def __call__(self, mdp: MDP) -> Array:
-        task, rhs = self.task, self.rhs
-        with jax.enable_x64(True):
-            chain = Chain(mdp.widened().process(), cast(task.policy, np.float64))
+    def solve(self, process: Process, rhs: Array, transposed: bool) -> Array:
+        chain = Chain(process, self.task.policy)
+        flow = functools.partial(self._linear_flow, chain)
 
-            def moved(push: Operator, x: Array) -> Array:
-                return task.flow(chain, push, self.layout, jnp.zeros_like(x), x)
+        def matrix() -> Array:
+            push = functools.partial(contract, "st,s->t", chain.matrix())
+            return jax.vmap(functools.partial(flow, push))(jnp.eye(chain.size)).T
 
-            def matrix() -> Array:
-                push = functools.partial(contract, "st,s->t", chain.matrix())
-                return jax.vmap(functools.partial(moved, push))(jnp.eye(chain.size)).T
-
-            x = solve_balance(
-                functools.partial(moved, chain.push),
-                matrix if chain.process.fits_densely else None,
-                jnp.where(self.sound, rhs, 0).astype(np.float64),
-                jnp.minimum(task.tol, ACCURACY).astype(np.float64),
-                self.transposed,
-            )
-            # A failed member that the caller leaves out must not spoil shared parameters.
-            unused = (rhs == 0).all() if self.transposed else False
-            return jnp.where(self.sound, x, jnp.where(unused, 0, np.nan)).astype(rhs.dtype)
+        direct = matrix if chain.process.fits_densely else None
+        accuracy = jnp.minimum(self.task.tol, ACCURACY)
+        return solve_balance(functools.partial(flow, chain.push), direct, rhs, accuracy, transposed)

@@ -3,6 +3,7 @@
 The solve itself is never differentiated. T is the algorithm's `Algorithm.fixed_point_map`.
 """
 
+import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -28,6 +29,7 @@ from jaxdp.solution import Solution
 from jaxdp.solvers.stages import policy_axes
 from jaxdp.solvers.undiscounted.reaching import Reaching
 from jaxdp.transitions.interface import cast
+from jaxdp.transitions.process import Process
 
 T = TypeVar("T")
 
@@ -109,14 +111,8 @@ def with_rule(
             model, task = restore(primals)
             fastest = model.fastest_form() if on_cpu() else model
             # Without `jit`, JAX spends time on every operand of every call.
-            operands = (
-                model,
-                task,
-                None if fastest is model else fastest,
-                result,
-                [*moving.values()],
-            )
-            moved = programs.call(_tangents, (rule, tuple(moving)), *operands)
+            operands = model, task, None if fastest is model else fastest, result
+            moved = programs.call(_tangents, (rule, tuple(moving)), *operands, [*moving.values()])
             return result, dataclasses.replace(zeros, **moved)
 
     with precision_of(dtype):
@@ -140,112 +136,119 @@ def _tangents(
     return rule(Movement(mdp, task, mdp if fastest is None else fastest, places, tangents), result)
 
 
-def solve_implicitly(
-    movement: Movement,
-    system: Callable[[Array], Any],
-    inverse: Callable[[Array, bool], Any],
-    rhs: Array,
-) -> Array:
-    """The x for which the task ``system(x)`` gives ``rhs``, with derivatives of every order.
+class LinearSystem(abc.ABC):
+    """A `pytree` that stands for one member's matrix, which depends on the model."""
 
-    The task ``inverse(rhs, transposed)`` finds it.
-    """
+    @abc.abstractmethod
+    def product(self, mdp: MDP, x: Array) -> Array:
+        """``[S] -> [S]``, differentiable in both."""
+
+    @abc.abstractmethod
+    def solve(self, process: Process, rhs: Array, transposed: bool) -> Array:
+        """Undoes `product` or its transpose, in float64. It is never differentiated itself."""
+
+
+def solve_implicitly(movement: Movement, system: LinearSystem, rhs: Array, sound: Array) -> Array:
+    """The x whose product is ``rhs``, with derivatives of every order; NaN unless ``sound``."""
 
     def solve(transposed: bool, _: Callable, rhs: Array) -> Array:
-        members = Batch.of(movement.fastest, inverse(rhs, transposed))
+        members = Batch.of(movement.fastest, _Inverse(system, rhs, sound, transposed))
         return absorbing_vmap(functools.partial(over_batch, apply), members)
 
     # JAX transposes loops and custom rules only in the form that linearising gives them.
     zeros = jnp.zeros(rhs.shape, rhs.dtype)
-    _, product = jax.linearize(lambda x: each_member(system(x), movement.mdp), zeros)
+    _, product = jax.linearize(functools.partial(on_members, system.product, movement.mdp), zeros)
     solvers = (functools.partial(solve, transposed) for transposed in (False, True))
     return lax.custom_linear_solve(product, rhs, *solvers)
 
 
-def _solution_tangents(movement: Movement, solution: Solution) -> dict[str, Array]:
-    if cause := movement.task.algorithm.lacks_derivative:
-        raise NotImplementedError(f"{cause}, or pass the model through jax.lax.stop_gradient")
-    sound, accuracy = solution.converged, jnp.fmin(movement.task.settings.tol, ACCURACY)
-    values, policy = (zero_unless(sound, x) for x in (finite(solution.values), solution.policy))
-
-    def backed_up(mdp: MDP, problem: Problem) -> Array:
-        return each_member(_FixedPointMap(problem.algorithm, values, policy), mdp)
-
-    def derived(mdp: MDP, problem: Problem, values: Array) -> dict[str, Array]:
-        return each_member(_Derived(problem.algorithm, values), mdp)
-
-    def inverse(rhs: Array, transposed: bool) -> _Inverse:
-        # The chance of reaching a goal from a trap stays 0 while the same moves are possible.
-        traps_end = isinstance(movement.task.algorithm, Reaching)
-        return _Inverse(policy, rhs, accuracy, sound, transposed, traps_end)
-
-    system = functools.partial(_System, policy)
-    moved = solve_implicitly(movement, system, inverse, movement.of(backed_up))
-    return {"values": moved, **movement.of(derived, (values, moved))}
-
-
-@pytree
-class _FixedPointMap:
-    algorithm: Algorithm
-    values: Array = axes("S")
-    policy: Array = axes(policy_axes)
-
-    def __call__(self, mdp: MDP) -> Array:
-        return self.algorithm.fixed_point_map(
-            mdp.differentiable_process(), self.values, self.policy
-        )
-
-
-@pytree
-class _Derived:
-    algorithm: Algorithm
-    values: Array = axes("S")
-
-    def __call__(self, mdp: MDP) -> dict[str, Array]:
-        return self.algorithm.derived(mdp.differentiable_process(), self.values)
-
-
-@pytree
-class _System:
-    """(I - γP) x, over the states that are not terminal."""
-
-    policy: Array = axes(policy_axes)
-    x: Array = axes("S")
-
-    def __call__(self, mdp: MDP) -> Array:
-        process = mdp.differentiable_process()
-        x = process.zero_terminal(self.x)
-        expected = under_policy(process, lambda block: block.expect(x), self.policy)
-        return x - process.constants.discount * expected
-
-
 @pytree
 class _Inverse:
-    """Undoes `_System` or its transpose. It is never differentiated itself."""
-
-    policy: Array = axes(policy_axes)
+    system: LinearSystem
     rhs: Array = axes("S")
-    accuracy: Array
     sound: Array
     transposed: bool = static()
-    traps_end: bool = static()
 
     def __call__(self, mdp: MDP) -> Array:
-        rhs, accuracy, sound = self.rhs, self.accuracy, self.sound
-        # The system is as ill-conditioned as 1 / (1 - γ), which float32 could not bear.
+        rhs, sound = self.rhs, self.sound
+        # The system can be as ill-conditioned as 1 / (1 - γ), which float32 could not bear.
         with jax.enable_x64(True):
-            chain = following(mdp.widened().process(), cast(self.policy, np.float64))
-            wide = jnp.where(sound, rhs, 0).astype(np.float64)
-            x = solve_chain(
-                chain, wide, accuracy, self.transposed, mdp.maybe_undiscounted, self.traps_end
-            )
+            system, wide = cast((self.system, jnp.where(sound, rhs, 0)), np.float64)
+            x = system.solve(mdp.widened().process(), wide, self.transposed)
             # A failed member that the caller leaves out must not spoil shared parameters.
             unused = (rhs == 0).all() if self.transposed else False
             return jnp.where(sound, x, jnp.where(unused, 0, np.nan)).astype(rhs.dtype)
 
 
+def _solution_tangents(movement: Movement, solution: Solution) -> dict[str, Array]:
+    algorithm, settings = movement.task.algorithm, movement.task.settings
+    if cause := algorithm.lacks_derivative:
+        raise NotImplementedError(f"{cause}, or pass the model through jax.lax.stop_gradient")
+    sound, accuracy = solution.converged, jnp.fmin(settings.tol, ACCURACY)
+    values, policy = (zero_unless(sound, x) for x in (finite(solution.values), solution.policy))
+
+    def backed_up(mdp: MDP, problem: Problem) -> Array:
+        return on_members(_Backup(problem.algorithm, policy).values, mdp, values)
+
+    def derived(mdp: MDP, problem: Problem, values: Array) -> dict[str, Array]:
+        return on_members(_Backup(problem.algorithm, policy).derived, mdp, values)
+
+    # The chance of reaching a goal from a trap stays 0 while the same moves are possible.
+    traps_end = isinstance(algorithm, Reaching)
+    system = _PolicySystem(policy, accuracy, movement.mdp.maybe_undiscounted, traps_end)
+    moved = solve_implicitly(movement, system, movement.of(backed_up), sound)
+    return {"values": moved, **movement.of(derived, (values, moved))}
+
+
+@pytree
+class _Backup:
+    algorithm: Algorithm
+    policy: Array = axes(policy_axes)
+
+    def values(self, mdp: MDP, values: Array) -> Array:
+        return self.algorithm.fixed_point_map(mdp.differentiable_process(), values, self.policy)
+
+    def derived(self, mdp: MDP, values: Array) -> dict[str, Array]:
+        return self.algorithm.derived(mdp.differentiable_process(), values)
+
+
+@pytree
+class _PolicySystem(LinearSystem):
+    """I - γP, over the states that are not terminal."""
+
+    policy: Array = axes(policy_axes)
+    accuracy: Array
+    maybe_undiscounted: bool = static()
+    traps_end: bool = static()
+
+    def product(self, mdp: MDP, x: Array) -> Array:
+        process = mdp.differentiable_process()
+        x = process.zero_terminal(x)
+        expected = under_policy(process, lambda block: block.expect(x), self.policy)
+        return x - process.constants.discount * expected
+
+    def solve(self, process: Process, rhs: Array, transposed: bool) -> Array:
+        chain, traps = following(process, self.policy), (self.maybe_undiscounted, self.traps_end)
+        return solve_chain(chain, rhs, self.accuracy, transposed, *traps)
+
+
 def zero_unless(sound: Array, field: Array) -> Array:
     return jnp.where(sound.reshape(sound.shape + (1,) * (field.ndim - sound.ndim)), field, 0)
+
+
+def on_members(method: Any, mdp: MDP, vectors: Array) -> Any:
+    """``method(member, vector[S])`` for each member, where that is a method of a `pytree`."""
+    return each_member(_Call(method.__self__, vectors, method.__name__), mdp)
+
+
+@pytree
+class _Call:
+    owner: Any
+    vector: Array = axes("S")
+    method: str = static()
+
+    def __call__(self, mdp: MDP) -> Any:
+        return getattr(self.owner, self.method)(mdp, self.vector)
 
 
 def each_member(task: Callable, mdp: MDP) -> Any:
