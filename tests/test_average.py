@@ -9,7 +9,7 @@ import pytest
 
 import jaxdp
 from jaxdp import problems
-from jaxdp.transitions import generated
+from jaxdp.models import generated
 from tests import reference
 
 MEMBERS, STATES, ACTIONS = 200, 5, 2

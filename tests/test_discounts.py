@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdp
 from jaxdp import DenseMDP, FunctionMDP, SparseMDP
-from jaxdp.transitions import generated
+from jaxdp.models import generated
 from tests.test_product import A, Case, S, assert_proved, optimum
 
 slow = pytest.mark.slow

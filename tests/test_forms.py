@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdp
-from jaxdp.transitions import generated
+from jaxdp.models import generated
 from tests import reference
 
 S, A = 9, 2

@@ -14,8 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdp
 from jaxdp import FunctionMDP
+from jaxdp.models import generated
 from jaxdp.models.rule import trace_rule
-from jaxdp.transitions import generated
 from jaxdp.transitions.process import TableProcess
 
 S, A, K = 7, 3, 12
@@ -132,6 +132,16 @@ def test_a_known_step_is_not_traced_again_but_its_rows_are_checked():
     assert not traces
     with pytest.raises(ValueError, match="sums to 2"):
         mdp.replace(params={**PARAMS, "demand": 2 * DEMAND})
+
+
+def test_rewards_kept_from_the_check_belong_to_their_own_params():
+    cheap, dear = model(), model({**PARAMS, "price": 3.0})
+    mapped = jax.tree.unflatten(jax.tree.structure(dear), jax.tree.leaves(cheap))
+    replaced = cheap.fastest_form().replace(params=dear.params)
+    q_values = jax.jit(lambda mdp: lookahead(mdp.process()))
+    for mdp, price in (cheap, 2.0), (dear, 3.0), (mapped, 2.0), (replaced, 3.0):
+        with jax.enable_x64(True):
+            assert_allclose(q_values(mdp.fastest_form()), expected(price), rtol=1e-14)
 
 
 def test_new_params_compile_nothing(caplog):

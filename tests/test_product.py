@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxdp
 from benchmarks import structured
 from jaxdp import FunctionMDP, Kronecker, SparseMDP, problems
-from jaxdp.transitions import generated
+from jaxdp.models import generated
 
 S, A, K, M, DISCOUNT = 12, 3, 2, 8, 0.9
 

@@ -29,9 +29,14 @@ class _Reader:
 
     def __init__(self) -> None:
         self.hash, self.complete, self._in_rule = hashlib.sha256(), True, False
+        self._encoded = functools.cache(lambda *parts: repr(parts).encode())
 
     def text(self, *parts: object) -> None:
         self.hash.update(repr(parts).encode())
+
+    def recurring(self, *parts: object) -> None:
+        """`text` for types and contexts, which are few, and slow to print."""
+        self.hash.update(self._encoded(*parts))
 
     def value(self, value: Any) -> None:
         kind = type(value)
@@ -77,13 +82,13 @@ class _Reader:
             self.text(len(atoms))
             for atom in atoms:
                 if isinstance(atom, Literal):
-                    self.text(atom.aval)
+                    self.recurring(atom.aval)
                     self.value(atom.val)
                 elif atom in numbers:
                     self.text(numbers[atom])
                 else:
                     numbers[atom] = len(numbers)
-                    self.text(atom.aval)
+                    self.recurring(atom.aval)
 
         self.complete &= not program.effects
         self.text(len(program.eqns))
@@ -97,7 +102,7 @@ class _Reader:
     def operation(self, equation: JaxprEqn) -> None:
         name, params = equation.primitive.name, dict(equation.params)
         self.complete &= name != "ffi_call" and equation.primitive in _primitives(len(sys.modules))
-        self.text(name, equation.ctx)
+        self.recurring(name, equation.ctx)
         if name == "jit":
             del params["name"]
         if name == "custom_jvp_call":

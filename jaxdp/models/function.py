@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import math
 import operator
+import weakref
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,8 @@ from jaxdp.arrays import (
     as_array,
     float_dtype,
     for_user,
+    is_traced,
+    on_cpu,
     precision_of,
     private_copy,
     tracing,
@@ -28,10 +31,11 @@ from jaxdp.axes import common_batch_shape, member_axes
 from jaxdp.models.base import MDP, VARYING
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.discounts import DiscountPer, say_in_precision
+from jaxdp.models.generated import generate, map_states, stores_payoffs
 from jaxdp.models.kronecker import matrices_of, read_then, shock_batches, then_contents
 from jaxdp.models.members import each_member, member_at
 from jaxdp.models.normalise import distributions
-from jaxdp.models.rule import Outcomes, Rule, trace_rule
+from jaxdp.models.rule import Outcomes, Payoffs, Rule, trace_rule
 from jaxdp.models.snapshot import Closure, Inputs
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.validation import (
@@ -44,13 +48,13 @@ from jaxdp.models.validation import (
     describe_row,
     explain_row,
 )
-from jaxdp.transitions.generated import block_starts, block_states, generate, map_states
 from jaxdp.transitions.interface import cast
-from jaxdp.transitions.process import Process
+from jaxdp.transitions.process import Constants, Process
 from jaxdp.transitions.product import Shocks
 from jaxdp.transitions.reductions import SHORT_AXIS, fused_argmax, fused_max, gather
 
-T = TypeVar("T")
+# The most memory for the `Payoffs` that checking a model finds, and keeps for its solve.
+_KEPT_BYTES = 1 << 26
 
 
 class FunctionMDP(MDP):
@@ -87,6 +91,8 @@ class FunctionMDP(MDP):
     _rule: Rule
     #: For each leaf of `_params`, how many trailing axes belong to one member.
     _ranks: tuple[int, ...]
+    _payoffs: Payoffs | None = None
+    _latest: ClassVar[tuple[Any, list, Any]] = None, [], None
 
     def __init__(
         self,
@@ -120,13 +126,15 @@ class FunctionMDP(MDP):
             rule, captured = trace_rule(
                 functions, num_states, num_actions, bool(episodic), types, dtype
             )
-            slack = math.inf if normalize else 0.0
-            rule = dataclasses.replace(rule, minimize=bool(minimize), slack=slack)
-            self._set(_shocks=(shocks := read_then(then, num_states, dtype, normalize)))
-            if shocks is not None:
-                rule = dataclasses.replace(rule, targets=shocks.shape[0])
+            shocks = read_then(then, num_states, dtype, normalize)
+            rule = dataclasses.replace(
+                rule,
+                minimize=bool(minimize),
+                slack=math.inf if normalize else 0.0,
+                targets=shocks.shape[0] if shocks else 0,
+            )
+            self._set(_rule=rule, _shocks=shocks)
             self._set_captured(rule, captured)
-            self._set(_rule=rule)
             self._set_own_discount(discount, discount_per, dtype)
             if not tracing():
                 leaves, structure = jax.tree.flatten(self._member_types())
@@ -188,10 +196,36 @@ class FunctionMDP(MDP):
 
     def _check(self) -> None:
         """Run every row once, to refuse a faulty one."""
-        static = self._rule, self._ranks, self.dtype
-        faults = np.asarray(programs.call(_first_faults, static, self._params))
+        faults = np.asarray(self._survey()[0])
         for member in np.argwhere(faults < self.num_states)[:1]:
             self._explain(tuple(member), int(faults[*member]))
+
+    @property
+    def _keeps_payoffs(self) -> bool:
+        shared = [leaf.ndim for leaf in jax.tree.leaves(self._params)] == [*self._ranks]
+        return shared and on_cpu() and stores_payoffs(self._rule, self.dtype, _KEPT_BYTES)
+
+    def _survey(self) -> tuple[Array, Payoffs | None]:
+        """`_faults_and_payoffs`. Only one result is kept, so that a list of models stays small."""
+        static = self._rule, self._ranks, self.dtype, self._keeps_payoffs
+        leaves, (before, held, found) = jax.tree.leaves(self._params), FunctionMDP._latest
+        if static != before or any(x is not own() for x, own in zip(leaves, held, strict=True)):
+            found = programs.call(_faults_and_payoffs, static, self._params)
+            FunctionMDP._latest = static, [*map(weakref.ref, leaves)], found
+        return found
+
+    def fastest_form(self) -> MDP:
+        """With the rewards that checking found, which every slice of a solve would find again."""
+        leaves = jax.tree.leaves(self._params)
+        # Unlike JAX's arrays, NumPy's could have changed since.
+        frozen = all(isinstance(x, jax.Array) for x in leaves) and not is_traced(self)
+        if tracing() or not frozen or not self._keeps_payoffs:
+            return self
+        with precision_of(self.dtype):
+            payoffs = self._survey()[1]
+        model = object.__new__(_WithPayoffs)
+        model._set(**{**vars(self), "_payoffs": payoffs})
+        return model
 
     def _explain(self, member: tuple[int, ...], state: int) -> None:
         """Raise for this state, unless its probabilities were only rounded when written."""
@@ -265,10 +299,11 @@ class FunctionMDP(MDP):
 
     def arguments(self) -> dict[str, Any]:
         rule, (params, captured), batches = self._rule, self._params, self._batches()
-        snapshots = {name: getattr(rule, name) for name in ("step", "terminal", "feasible")}
         leaves, structure = jax.tree.flatten(params)
         return {
-            **{name: f and Closure(f, captured.get(name, [])) for name, f in snapshots.items()},
+            **{
+                name: f and Closure(f, captured.get(name, [])) for name, f in rule.functions.items()
+            },
             "num_states": rule.num_states,
             "num_actions": rule.num_actions,
             "episodic": rule.episodic,
@@ -293,7 +328,7 @@ class FunctionMDP(MDP):
             return model
         if "batch_axes" not in changes and not any(jax.tree.leaves(arguments["batch_axes"])):
             arguments["batch_axes"] = 0
-        model = type(self)(**arguments)
+        model = FunctionMDP(**arguments) if self._payoffs else type(self)(**arguments)
         if "discount" not in changes:
             model = model._with_discount_of(self)
         resized = (model.num_states, model.num_actions) != (self.num_states, self.num_actions)
@@ -301,11 +336,14 @@ class FunctionMDP(MDP):
 
     def process(self) -> Process:
         with precision_of(self.dtype):
-            return self._generate(self._rule, self._params)
+            known = self._payoffs
+            known = known if known and known.rewards.dtype == self.dtype else None
+            return self._generate(self._rule, self._params, known)
 
-    def _generate(self, rule: Any, params: Any) -> Process:
-        shocks = cast(self._shocks, self.dtype)
-        return self._discounted(generate(rule, params, shocks, self._discount, self._complement))
+    def _generate(self, rule: Rule, params: Any, known: Payoffs | None = None) -> Process:
+        shocks, nothing = cast(self._shocks, self.dtype), jnp.zeros((), self.dtype)
+        constants = Constants(self._discount, self._complement, jnp.int32(rule.width), nothing)
+        return self._discounted(generate(rule, params, shocks, constants, known))
 
     def widened(self) -> Self:
         if self._shocks is None or self.dtype == np.float64:
@@ -313,7 +351,14 @@ class FunctionMDP(MDP):
         return super().widened()._with(_shocks=self._shocks.widened())
 
     def process_of_part(self, first: Array, size: int) -> Process:
-        return self._generate(_PartOfRule(self._rule, size), (self._params, first))
+        def shifted(function: Callable, state: Array, *rest: Any) -> Any:
+            *action, (params, first) = rest
+            return function((first + state).clip(max=self.num_states - 1), *action, params)
+
+        rule = self._rule
+        moved = {name: functools.partial(shifted, f) for name, f in rule.functions.items() if f}
+        part = dataclasses.replace(rule, **moved, num_states=size, targets=rule.num_successors)
+        return self._generate(part, (self._params, first))
 
     def differentiable_process(self) -> Process:
         """``step`` never sees a forbidden action or a terminal state.
@@ -383,23 +428,13 @@ class FunctionMDP(MDP):
         return math.prod(common_batch_shape(self._batches())) * self.num_states * self.num_actions
 
 
-@dataclasses.dataclass(frozen=True)
-class _PartOfRule:
-    """A rule for one device's states, counted from 0. Its parameters are ``(params, first)``."""
+class _WithPayoffs(FunctionMDP):
+    _ARRAYS = ("_payoffs", *FunctionMDP._ARRAYS)
 
-    rule: Rule
-    num_states: int
-
-    def __getattr__(self, name: str) -> Any:
-        attribute = getattr(self.rule, name)
-        if name not in ("rows", "payoffs", "ends"):
-            return attribute
-
-        def shifted(params: Any, states: Array, *rest: Any, **named: Any) -> Any:
-            states = (params[1] + states).clip(max=self.rule.num_states - 1)
-            return attribute(params[0], states, *rest, **named)
-
-        return shifted
+    def member_axes(self) -> list[str]:
+        ranks = (2, 2, 1)  # of the fields of `Payoffs`
+        own = ["?" * n for x, n in zip(self._payoffs or (), ranks, strict=True) if x is not None]
+        return [*own, *super().member_axes()]
 
 
 def _size(name: str, size: Any) -> int:
@@ -417,13 +452,6 @@ def _stored_type(name: str, leaf: Array, dtype: np.dtype) -> Any:
     if (leaf.astype(held) != leaf).any():
         raise ValueError(f"{name} does not fit {held}; give the model float64 parameters")
     return held
-
-
-def _for_each_block(function: Callable[[Array], T], rule: Rule) -> T:
-    starts, size = block_starts(rule, rule.num_actions * rule.width)
-    if size == rule.num_states:  # spares compiling a loop
-        return function(jnp.arange(size, dtype=jnp.int32))
-    return lax.map(lambda start: function(block_states(start, size, rule.num_states)), starts)
 
 
 @functools.lru_cache(32)
@@ -456,19 +484,23 @@ def _count_distinct(
         return jnp.where(differs, jnp.arange(rule.width, dtype=jnp.int32) + 2, 1).max()
 
     params = jax.tree.unflatten(structure, map(jnp.zeros_like, types))
-    return _for_each_block(lambda at: rule.for_pairs(of_row, params, at, None).max(), rule).max()
+    return map_states(lambda at: rule.for_pairs(of_row, params, at, None).max(1), rule).max()
 
 
-def _first_faults(rule: Rule, ranks: tuple[int, ...], dtype: np.dtype, params: Inputs) -> jax.Array:
-    """For each member, its first faulty state, or S if there is none."""
+def _faults_and_payoffs(
+    rule: Rule, ranks: tuple[int, ...], dtype: np.dtype, keep: bool, params: Inputs
+) -> tuple[Array, Payoffs | None]:
+    """Each member's first faulty state, or S if there is none; and the payoffs, if to ``keep``."""
 
-    def among(params: Inputs, states: jax.Array) -> jax.Array:
+    def among(params: Inputs, states: Array) -> tuple[Array, Payoffs | None]:
+        payoffs = rule.payoffs(params, states, None, dtype)
         # The best reward is finite unless one is NaN or +inf, or all are forbidden.
-        sound = jnp.isfinite(fused_max(rule.payoffs(params, states, None, dtype)[0]))
-        return jnp.where(sound, rule.num_states, states).min()
+        sound = jnp.isfinite(fused_max(payoffs.rewards))
+        return jnp.where(sound, rule.num_states, states), payoffs if keep else None
 
-    def member(params: Inputs) -> jax.Array:
-        return _for_each_block(functools.partial(among, params), rule).min()
+    def member(params: Inputs) -> tuple[Array, Payoffs | None]:
+        faults, payoffs = map_states(functools.partial(among, params), rule)
+        return faults.min(), payoffs
 
     return each_member(member, params, ranks)
 
@@ -480,11 +512,7 @@ def _tabulate(
         probabilities = rule.rescaled(found.probabilities, dtype)
         return found._replace(probabilities=probabilities, rewards=found.rewards.astype(dtype))
 
-    def member(params: Any) -> tuple[Outcomes, Array | None]:
-        return map_states(
-            lambda states: (rule.for_pairs(typed, params, states, None), rule.ends(params, states)),
-            rule,
-            rule.num_actions * rule.width,
-        )
+    def among(params: Inputs, states: Array) -> tuple[Outcomes, Array | None]:
+        return rule.for_pairs(typed, params, states, None), rule.ends(params, states)
 
-    return each_member(member, params, ranks)
+    return each_member(lambda own: map_states(functools.partial(among, own), rule), params, ranks)

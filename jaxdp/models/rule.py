@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, on_cpu
 from jaxdp.models.base import cancellation_in_use
 from jaxdp.models.normalise import divided_by_sum, is_state, normalise_in_jax
 from jaxdp.models.snapshot import Signature, Snapshot, equations, snapshot
@@ -36,6 +37,14 @@ class Outcomes(NamedTuple):
     feasible: Array | None  # []
 
 
+class Payoffs(NamedTuple):
+    """What a pass over all pairs finds, besides their rows."""
+
+    rewards: Any  # [S, A], as in `Block`
+    leaks: Array | None  # [S, A]
+    cancelled: Array | None  # [S]: the most that cancelled in an expected reward
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Rule:
     """All of a function model that is not an array. Equal rules share compiled programs.
@@ -58,27 +67,37 @@ class Rule:
     #: Stock runs out and queues fill up, so that can be far fewer than K.
     distinct: int = 0
     pays_by_outcome: bool = False
+    #: Whether a pair's functions hold loops, sorts or special functions.
     costly: bool = False
     minimize: bool = False
     #: A row that misses 1 by up to this much is divided by its sum.
     slack: float = 0.0
     #: How many post-decision states the successors number; 0 if they are states.
     targets: int = 0
+    #: Whether the successors or probabilities are `costly`, which follows from ``step``.
+    costly_rows: bool = dataclasses.field(default=False, compare=False)
 
     @property
     def num_successors(self) -> int:
         return self.targets or self.num_states
 
+    @property
+    def functions(self) -> dict[str, Any]:
+        return {"step": self.step, "terminal": self.terminal, "feasible": self.feasible}
+
     @functools.cached_property
     def digest(self) -> str:
-        """Covers what the functions compute and every other field. It is a key if `portable`."""
-        fields = [getattr(self, field.name) for field in dataclasses.fields(self)]
+        """Covers what the functions compute and the fields. It is a key if `portable`.
+
+        Checkpoints hold it, so the compared fields must keep their order and their values.
+        """
+        fields = [getattr(self, field.name) for field in dataclasses.fields(self) if field.compare]
         return hashlib.sha256(repr(fields).encode()).hexdigest()
 
     @property
     def portable(self) -> bool:
         """Whether equal digests mean equal rules, in this process and in any other."""
-        functions = self.step, self.terminal, self.feasible
+        functions = self.functions.values()
         return all(f is None or (isinstance(f, Snapshot) and f.portable) for f in functions)
 
     def __repr__(self) -> str:
@@ -136,22 +155,23 @@ class Rule:
             if merge:
                 successors, probabilities = self._merged(successors, probabilities)
             known = is_state(successors, self.num_successors)
-            return Padded(jnp.where(known, successors, 0).astype(jnp.int32), probabilities)
+            successors = jnp.where(known, successors, 0).astype(jnp.int32)
+            # Fused into the gather that reads it, a long row would not be vectorised.
+            if len(successors) > 2 * SHORT_AXIS and on_cpu():
+                successors = jax.lax.optimization_barrier(successors)
+            return Padded(successors, probabilities)
 
         return self.for_pairs(row, params, states, actions)
 
-    def payoffs(
-        self, params: Any, states: Array, actions: Array | None, dtype: Any
-    ) -> tuple[Array, Array | None, Array | None]:
-        """`Block.rewards`, `Block.leaks`, and for each state the most that cancelled."""
+    def payoffs(self, params: Any, states: Array, actions: Array | None, dtype: Any) -> Payoffs:
+        """A faulty row makes its reward NaN."""
 
         def payoff(found: Outcomes) -> tuple[Array, ...]:
             probabilities, kind = self._normalised(found, dtype)
             reward, cancelled = found.rewards.astype(dtype), None
             reward = -reward if self.minimize else reward
             if self.pays_by_outcome:
-                mean = _average_many if self.width > SHORT_AXIS else _average
-                reward, cancelled = mean(probabilities, reward)
+                reward, cancelled = _average(probabilities, reward)
             successors, probabilities = self._merged(found.successors, probabilities)
             stray = (probabilities > 0) & ~is_state(successors, self.num_successors)
             invalid = (kind == INVALID) | stray.any()
@@ -163,22 +183,19 @@ class Rule:
         rewards = masked_rewards(rewards, feasible, ends)
         if cancelled is not None:
             cancelled = cancellation_in_use(rewards, ends, cancelled)
-        return rewards, leaks, cancelled
-
-
-def _average(weights: Array, rewards: Array) -> tuple[Array, Array]:
-    return average(weights, rewards, fused_sum)
+        return Payoffs(rewards, leaks, cancelled)
 
 
 @jax.custom_jvp
-def _average_many(weights: Array, rewards: Array) -> tuple[Array, Array]:
-    """`_average` for long rows in a block, where writing the terms out once is fastest."""
+def _average(weights: Array, rewards: Array) -> tuple[Array, Array]:
+    """`average` in two sums. In a block, a long row is added fastest if it is written out."""
+    total = fused_sum if len(weights) <= SHORT_AXIS else jnp.sum
     paid = jnp.where(weights > 0, weights * rewards, 0)
-    mean = paid.sum()
-    return mean, jnp.maximum(abs(paid).sum() - abs(mean), 0)
+    mean = total(paid)
+    return mean, jnp.maximum(total(abs(paid)) - abs(mean), 0)
 
 
-_average_many.defjvp(lambda *at: jax.jvp(_average, *at))
+_average.defjvp(lambda *at: jax.jvp(functools.partial(average, total=fused_sum), *at))
 
 
 def trace_rule(
@@ -202,7 +219,6 @@ def trace_rule(
     snapshots = {name: closure.snapshot for name, closure in closures.items()}
     _, probabilities, rewards = snapshots["step"].program.out_avals
     (width,), given = probabilities.shape, probabilities.dtype
-    per_pair = (each.program.jaxpr for name, each in snapshots.items() if name != "terminal")
     rule = Rule(
         snapshots["step"],
         snapshots.get("terminal"),
@@ -214,9 +230,18 @@ def trace_rule(
         width=width,
         distinct=width,
         pays_by_outcome=rewards.ndim == 1,
-        costly=any(_COSTLY.match(e.primitive.name) for each in per_pair for e in equations(each)),
+        costly=any(_is_costly(each) for name, each in snapshots.items() if name != "terminal"),
+        costly_rows=_is_costly(snapshots["step"], (True, True, False)),
     )
     return rule, {name: each.captured for name, each in closures.items() if each.captured}
+
+
+@functools.lru_cache(32)
+def _is_costly(function: Snapshot, results: tuple[bool, ...] | None = None) -> bool:
+    """Whether it takes a costly operation, at all or for the marked ``results``."""
+    program = function.program.jaxpr
+    program = program if results is None else dce_jaxpr(program, results)[0]
+    return any(_COSTLY.match(equation.primitive.name) for equation in equations(program))
 
 
 def _checked_step(returned: Any, dtype: np.dtype) -> tuple[jax.Array, ...]:

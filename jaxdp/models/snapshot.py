@@ -209,13 +209,11 @@ def _trace(function: Callable[..., Any], signature: Signature, wide: bool) -> Cl
 
 def _private(value: Any) -> Any:
     """A program, or a part of one, with its own copy of each array that the user could change."""
-    if isinstance(value, ClosedJaxpr) and value.consts:
-        constants = [_copied(constant) for constant in value.consts]
-        return ClosedJaxpr(_with_private_parts(value.jaxpr), constants)
-    if isinstance(value, Jaxpr):
+    # Later versions of JAX have one class for both kinds of program.
+    if isinstance(value, Jaxpr) and not getattr(value, "consts", None):
         return _with_private_parts(value)
     if isinstance(value, ClosedJaxpr):
-        return ClosedJaxpr(_with_private_parts(value.jaxpr), [])
+        return ClosedJaxpr(_with_private_parts(value.jaxpr), [*map(_copied, value.consts)])
     if isinstance(value, Literal):
         return Literal(copy.deepcopy(value.val), value.aval)
     if type(value) in (tuple, list):

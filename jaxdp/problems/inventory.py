@@ -1,7 +1,6 @@
 """Ordering perishable stock: an example of `FunctionMDP`."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, Literal
 
 import jax
@@ -74,7 +73,6 @@ def perishable_inventory(
     return FunctionMDP(step, num_states, max_order + 1, discount, params, batch_axes=batch_axes)
 
 
-@cache  # equal settings share one function, and so one compiled program
 def _make_step(life: int, lead_time: int, max_order: int, issue: str) -> Callable:
     grid = StateGrid((max_order + 1,) * (lead_time - 1 + life))
 

@@ -14,14 +14,17 @@ from jaxdp.transitions.hoisting import hoisted
 from jaxdp.transitions.process import Process
 from jaxdp.transitions.reductions import fused_max, gather
 
-_MANY_ACTIONS, _MANY_PAIRS = 64, 1 << 19
+_MANY_ACTIONS = 64
+# Computed rewards are more often smooth in the action than those of a table, so fewer pairs do.
+_MANY_COMPUTED_PAIRS, _MANY_STORED_PAIRS = 1 << 16, 1 << 19
 _SAMPLE = 32
 
 
 def may_pay(process: Process) -> bool:
     """Each try must cost about one action's share of a backup, and repay its compiling."""
     states, actions = process.num_states, process.num_actions
-    return actions >= _MANY_ACTIONS and states * actions >= _MANY_PAIRS and process.picks_actions
+    many = _MANY_COMPUTED_PAIRS if process.stored is None else _MANY_STORED_PAIRS
+    return actions >= _MANY_ACTIONS and states * actions >= many and process.picks_actions
 
 
 def tries(reach: Array) -> Array:

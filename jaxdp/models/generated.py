@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxdp.arrays import Array, on_cpu
 from jaxdp.axes import pytree, static
+from jaxdp.models.rule import Payoffs, Rule
 from jaxdp.transitions.hoisting import hoisted
 from jaxdp.transitions.interface import Costs
 from jaxdp.transitions.padded import Padded
@@ -29,59 +30,30 @@ _CACHE_BYTES = 1 << 24
 _TABLE_BYTES = 1 << 28
 
 
-class Rule(Protocol):
-    """What computes the rows of any states. `jaxdp.models.rule.Rule` describes each member."""
-
-    @property
-    def num_states(self) -> int: ...
-    @property
-    def num_actions(self) -> int: ...
-    @property
-    def width(self) -> int: ...
-    @property
-    def distinct(self) -> int: ...
-    @property
-    def costly(self) -> bool: ...
-
-    def ends(self, params: Any, states: Array) -> Array | None: ...
-
-    def rows(self, params: Any, states: Array, actions: Any, dtype: Any, merge: bool) -> Padded: ...
-
-    def payoffs(self, params: Any, states: Array, actions: Any, dtype: Any) -> tuple[Any, ...]: ...
-
-
-def block_starts(rule: Rule, entries_each: int) -> tuple[Array, int]:
-    """The first state of each block, and the blocks' common size."""
-    num_states = rule.num_states
-    most = BLOCK_ENTRIES if on_cpu() else ACCELERATOR_BLOCK_ENTRIES
-    count = -(-num_states // max(1, most // entries_each))
-    size = -(-num_states // count)
-    return jnp.arange(-(-num_states // size), dtype=jnp.int32) * size, size
-
-
-def block_states(start: Array, size: int, num_states: int) -> Array:
-    """The last block repeats the last state until it is full."""
-    return start + jnp.minimum(jnp.arange(size, dtype=jnp.int32), num_states - 1 - start)
-
-
 def map_states(
-    function: Callable[[Array], T], rule: Rule, entries_each: int, hoist: bool = False
+    function: Callable[[Array], T], rule: Rule, entries_each: int | None = None, hoist: bool = False
 ) -> T:
     """``function(arange(S))``, with only one block's temporaries alive at a time."""
-    num_states, (starts, size) = rule.num_states, block_starts(rule, entries_each)
-    if size == num_states:
-        return function(jnp.arange(size, dtype=jnp.int32))
+    num_states, most = rule.num_states, BLOCK_ENTRIES if on_cpu() else ACCELERATOR_BLOCK_ENTRIES
+    entries_each = entries_each or rule.num_actions * rule.width
+    count = -(-num_states // max(1, most // entries_each))
+    size = -(-num_states // count)
+    offsets = jnp.arange(size, dtype=jnp.int32)
+    if count == 1:
+        return function(offsets)
     if hoist:
-        function = hoisted(function, jnp.arange(size, dtype=jnp.int32))
+        function = hoisted(function, offsets)
 
     # Without the checkpoint, a gradient would store every block.
     @jax.checkpoint
     def one(start: Array) -> T:
+        # The last block repeats the last state until it is full.
+        results = function(start + jnp.minimum(offsets, num_states - 1 - start))
         # XLA would otherwise fuse the work into storing the results, which runs on one thread.
-        results = function(block_states(start, size, num_states))
         return jax.tree.map(lax.optimization_barrier, results)
 
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:num_states], lax.map(one, starts))
+    blocks = lax.map(one, jnp.arange(count, dtype=jnp.int32) * size)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:num_states], blocks)
 
 
 @pytree
@@ -171,30 +143,48 @@ def _table_bytes(rows: int, width: int, dtype: Any) -> int:
     return rows * (width * (4 + dtype.itemsize) + dtype.itemsize)
 
 
+def stores_payoffs(rule: Rule, dtype: Any, most_bytes: int) -> bool:
+    """A cheap reward for a single outcome is quicker to compute again than to write out."""
+    fits = _table_bytes(rule.num_states * rule.num_actions, 0, dtype) <= most_bytes
+    return fits and (rule.costly or rule.width > 1)
+
+
+def _stores_rows(rule: Rule, params: Any, shocks: Shocks | None, dtype: Any) -> bool:
+    """A table cannot merge outcomes, because sampling reads it too."""
+    size = _table_bytes(rule.num_states * rule.num_actions, rule.width, dtype)
+    if rule.costly_rows:
+        return size <= _TABLE_BYTES
+    quicker_computed = 2 * rule.distinct <= rule.width or (rule.width == 1 and shocks is not None)
+    # A `step` that looks its rows up in tables of its own leaves the cache anyway.
+    looks_up = size <= 2 * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(params))
+    return not quicker_computed and size <= _CACHE_BYTES * (16 if looks_up else 1)
+
+
 def generate(
-    rule: Rule, params: Any, shocks: Shocks | None, discount: Array, complement: Array
+    rule: Rule,
+    params: Any,
+    shocks: Shocks | None,
+    constants: Constants,
+    known: Payoffs | None = None,
 ) -> Process:
     """One member's process, which stores as much as fits and pays."""
-    dtype, pairs = discount.dtype, rule.num_states * rule.num_actions
-    tabulate = _table_bytes(pairs, rule.width, dtype) <= (
-        _TABLE_BYTES if rule.costly else _CACHE_BYTES
-    )
-    # A single outcome's reward is cheaper to compute again than to write out.
-    worth_storing = tabulate or rule.costly or rule.width > 1
-    store_payoffs = worth_storing and _table_bytes(pairs, 0, dtype) <= _TABLE_BYTES
+    dtype = constants.discount.dtype
+    tabulate = _stores_rows(rule, params, shocks, dtype)
+    keep = tabulate or stores_payoffs(rule, dtype, _TABLE_BYTES)
 
-    def stored(states: Array) -> tuple[Array | None, Padded | None, Any, Array | None]:
-        *payoffs, cancelled = rule.payoffs(params, states, None, dtype)
+    def stored(states: Array) -> tuple[Array | None, Padded | None, Any]:
         rows = rule.rows(params, states, None, dtype, merge=False) if tabulate else None
-        return rule.ends(params, states), rows, tuple(payoffs) if store_payoffs else None, cancelled
+        found = None if known else rule.payoffs(params, states, None, dtype)
+        if found and not keep:
+            found = found._replace(rewards=None, leaks=None)
+        return rule.ends(params, states), rows, found
 
-    ends, rows, payoffs, cancelled = map_states(stored, rule, rule.num_actions * rule.width)
-    cancellation = jnp.zeros((), dtype) if cancelled is None else cancelled.max()
-    constants = Constants(
-        discount, complement, jnp.int32(rule.width), cancellation, cancelled is not None
-    ).followed_by(shocks)
+    ends, rows, found = map_states(stored, rule)
+    rewards, leaks, cancelled = known or found
+    if cancelled is not None:
+        constants = dataclasses.replace(constants, cancellation=cancelled.max(), averaged=True)
+    constants = constants.followed_by(shocks)
     if rows is not None:
-        return TableProcess(
-            constants, Block(followed_by(rows, shocks), payoffs[0], payoffs[1], ends)
-        )
+        return TableProcess(constants, Block(followed_by(rows, shocks), rewards, leaks, ends))
+    payoffs = (rewards, leaks) if keep else None
     return GeneratedProcess(constants, params, shocks, ends, payoffs, None, rule)
