@@ -6,18 +6,19 @@ from . import (
     plot as plot,
     problems as problems,
 )
-from .analysis import (
-    Episodes as Episodes,
-    occupancy as occupancy,
-    simulate as simulate,
-    stationary_distribution as stationary_distribution,
-    successor_representation as successor_representation,
-    transition_matrix as transition_matrix,
-)
 from .analysis.constrained import (
     ConstrainedSolution as ConstrainedSolution,
     solve_constrained as solve_constrained,
 )
+from .analysis.distributions import (
+    occupancy as occupancy,
+    stationary_distribution as stationary_distribution,
+)
+from .analysis.matrices import (
+    successor_representation as successor_representation,
+    transition_matrix as transition_matrix,
+)
+from .analysis.simulation import Episodes as Episodes, simulate as simulate
 from .interop import (
     from_gymnasium as from_gymnasium,
     from_mdptoolbox as from_mdptoolbox,

@@ -124,8 +124,8 @@ def test_unlisted_actions_are_infeasible():
         ({0: {0: [(1, 0, 0)]}}, "must list"),
         ({1: {0: [(1, 1, 0, False)]}}, "no state 0"),
         ({0: {"left": [(1, 0, 0, False)]}}, "action 'left'"),
-        ({0: {0: [(1, 1, 0, False)]}, 1: {}}, r"P\[1\] is empty"),
-        ({0: {0: [(1, 0, -np.inf, False)]}}, "forbids every action"),
+        ({0: {0: [(1, 1, 0, False)]}, 1: {}}, "next state has no actions"),
+        ({0: {0: [(1, 0, -np.inf, False)]}}, "like every action"),
         ({0: 1}, "dictionary or list"),
     ],
 )

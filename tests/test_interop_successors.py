@@ -70,7 +70,7 @@ def test_progress_is_shown(capsys):
         ({"go": [(1.5, "a", 0), (-0.5, "a", 0)]}, "probability -0.5"),
         ({"go": [(np.nan, "a", 0)]}, "probability nan"),
         ({"go": [(1, "a", np.inf)]}, "pays inf"),
-        ({"go": [(1, "a", -np.inf)]}, "forbids every action"),
+        ({"go": [(1, "a", -np.inf)]}, "like every action"),
     ],
 )
 def test_faults_are_named(returned, message):

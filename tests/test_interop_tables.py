@@ -89,11 +89,11 @@ def test_other_headers():
         (CLEAN.replace("sell", "None"), "keep_default_na"),
         (CLEAN.replace("10", "ten"), "'reward' has 'ten' in row 2, which is not a number"),
         (CLEAN.replace("0.5", '"0,5"'), "'0,5' in row 0.*decimal="),
-        (CLEAN.replace("10", "inf"), "'reward' has inf in row 2"),
-        (CLEAN.replace("bad,1,10", "bad,-1,10"), "'probability' has -1.0 in row 2"),
+        (CLEAN.replace("10", "inf"), r"'sell' \(row 2\) pays inf"),
+        (CLEAN.replace("bad,1,10", "bad,-1,10"), r"\(row 2\) has the probability -1.0"),
         (CLEAN.replace("bad,0.5", "bad,0.4"), "state 'good', action 'wait' .* sum to 0.9,"),
         (CLEAN.replace("sell,bad", "sell,bda"), "'bda' in row 2, a state with no rows"),
-        (CLEAN.replace("-1", "-inf"), "state 'bad' .* every action"),
+        (CLEAN.replace("-1", "-inf"), "state 'bad', .* every action"),
         (CLEAN.replace("good,sell", "Good,sell"), "'Good' in row 2, but the table also has 'good'"),
         (CLEAN.splitlines()[0], "no rows"),
         (NUMBERED.replace("1,go", "01,go").replace("go,1", "go,01"), "'01' in row 0.*dtype=str"),
@@ -221,6 +221,12 @@ def test_coarser_rows_need_normalize(probability):
     with pytest.raises(ValueError, match=r"state 0, action 'go' .* normalize=True"):
         jaxdp.from_table(thirds(probability), 0.9)
     assert_uniform(jaxdp.from_table(thirds(probability), 0.9, normalize=True))
+
+
+def test_a_long_row_is_forgiven_no_more_than_a_models_is():
+    table = pd.DataFrame({"state": 0, "action": 0, "next_state": 0, "probability": [0.001] * 700})
+    with pytest.raises(ValueError, match=r"sum to 0\.7,"):
+        jaxdp.from_table(table, 0.9)
 
 
 def test_normalize_does_not_hide_a_slip_in_case():

@@ -62,6 +62,12 @@ def test_as_many_actions_as_states_are_still_transposed():
     assert mdp.rewards[1, 2, 0] == paid[2, 1, 0]
 
 
+def test_sparse_matrices_keep_a_reward_for_each_transition():
+    paid = np.where(FOREST > 0, BY_TRANSITION, np.nan)
+    mdp = jaxdp.from_mdptoolbox(LAYOUTS["sparse"](FOREST), paid, 0.9)
+    assert mdp.to_dense().rewards[1, 0].tolist() == [-4, 0, -2]
+
+
 def test_other_layouts_are_refused():
     with pytest.raises(ValueError, match="use DenseMDP"):
         jaxdp.from_mdptoolbox(FOREST.swapaxes(0, 1), BY_ACTION, 0.9)

@@ -68,14 +68,6 @@ def _checked_states(start: np.ndarray, size: int) -> np.ndarray:
     return start
 
 
-def start_distribution(mdp: MDP, start: Any) -> Array:
-    """``[..., S]``: a start state or distribution, checked."""
-    start = read_start(mdp, start)
-    if start_axes(start):
-        return start
-    return (start[..., None] == np.arange(mdp.num_states)).astype(mdp.dtype)
-
-
 def without_discounts(mdp: MDP) -> MDP:
     """The model with plain probabilities in its rows, if discounts that vary were folded in."""
     return mdp.with_one_discount() if mdp.discount_per else mdp
@@ -84,15 +76,13 @@ def without_discounts(mdp: MDP) -> MDP:
 def read_seed(seed: Any) -> Array:
     """Integers or JAX keys ``[...]``, as the data of keys ``[..., 2]``."""
     if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
-        data = jax.random.key_data(seed)[..., -2:]
-    elif (seed := as_array("seed", seed)).dtype.kind not in "iu":
+        return jax.random.key_data(seed)[..., -2:]
+    if (seed := as_array("seed", seed)).dtype.kind not in "iu":
         raise ValueError(f"seed must be an integer or a JAX key, not of dtype {seed.dtype}")
-    elif seed.dtype == np.uint32 and seed.shape[-1:] == (2,):
-        data = seed
-    else:
-        high = seed >> 32 if seed.dtype.itemsize == 8 else 0 * seed
-        data = namespace(seed).stack([high.astype(np.uint32), seed.astype(np.uint32)], -1)
-    return data
+    if seed.dtype == np.uint32 and seed.shape[-1:] == (2,):
+        return seed
+    high = seed >> 32 if seed.dtype.itemsize == 8 else 0 * seed
+    return namespace(seed).stack([high.astype(np.uint32), seed.astype(np.uint32)], -1)
 
 
 def as_key(data: Array) -> Array:

@@ -140,7 +140,7 @@ def solve_constrained(
     return solution
 
 
-def _read(mdp: MDP, costs: Any, budgets: Any) -> tuple[np.ndarray, np.ndarray]:
+def _read(mdp: MDP, costs: ArrayLike, budgets: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     costs = np.asarray(as_array("costs", costs), np.float64)
     budgets = np.asarray(as_array("budgets", budgets), np.float64)
     if costs.ndim < 3 or costs.shape[-2:] != (mdp.num_states, mdp.num_actions) or not costs.size:

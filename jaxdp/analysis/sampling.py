@@ -1,6 +1,6 @@
 """One random step of a model."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +69,7 @@ class Simulator:
         return Step(reached, rewards, leaked | self.is_terminal(jnp.maximum(reached, 0)), outcomes)
 
 
-def draw_uniforms(key: Array, time: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+def draw_uniforms(key: Array, time: Array | int, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Numbers in [0, 1) with as many of 32 random bits as ``dtype`` holds.
 
     JAX cannot lower 64 random bits inside a caller's ``jit`` while its x64 flag is off.

@@ -13,7 +13,7 @@ from jax.tree_util import register_dataclass
 
 from jaxdp.analysis.arguments import as_key, is_sound, read_seed, read_start, start_axes
 from jaxdp.analysis.sampling import Simulator, draw_starts, draw_uniforms
-from jaxdp.arrays import Array, namespace, precision_of
+from jaxdp.arrays import Array, ArrayLike, namespace, precision_of
 from jaxdp.axes import axes, pytree, static
 from jaxdp.bellman.backup import checked_policy
 from jaxdp.models.base import MDP
@@ -64,7 +64,7 @@ def simulate(
     *,
     steps: int | None = None,
     episodes: int = 1,
-    seed: Any = 0,
+    seed: ArrayLike = 0,
     record: bool | str | Iterable[str] = False,
     by_stage: bool | None = None,
 ) -> Episodes:
@@ -158,7 +158,7 @@ class _Simulation:
 
         start_key, action_key, outcome_key = jax.random.split(as_key(self.seed), 3)
 
-        def uniforms(key: Array, time: Any) -> Array:
+        def uniforms(key: Array, time: Array | int) -> Array:
             return draw_uniforms(key, time, (self.episodes,), mdp.dtype)
 
         def advance(now: _Progress) -> _Progress:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from jaxdp.analysis.arguments import start_distribution
+from jaxdp.analysis.arguments import read_start, start_axes
 from jaxdp.analysis.sampling import Simulator
 from jaxdp.arrays import Array, precision_of
 from jaxdp.models import MDP
@@ -30,13 +30,14 @@ class ModelEnv(gymnasium.Env):
         self.spec = EnvSpec("jaxdp/Model-v0", entry_point=functools.partial(ModelEnv, mdp, start))
         terminal = self._sampler.process.terminal
         self._terminal = np.zeros(mdp.num_states, bool) if terminal is None else np.array(terminal)
+        weights = ~self._terminal | self._terminal.all()
         if start is not None:
-            weights = np.asarray(start_distribution(mdp, start), float)
-        else:
-            weights = 1.0 * (~self._terminal | self._terminal.all())
+            weights = np.asarray(start := read_start(mdp, start))
+            if not start_axes(start):
+                weights = weights[..., None] == np.arange(mdp.num_states)
         if weights.ndim > 1:
             raise ValueError("start must be one state or one distribution over the states")
-        self._starts = np.cumsum(weights)
+        self._starts = np.cumsum(weights, dtype=float)
         self._state: int | None = None
 
     @functools.cached_property

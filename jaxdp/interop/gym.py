@@ -8,15 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxdp.arrays import Array
-from jaxdp.interop.outcomes import (
-    Outcomes,
-    build_model,
-    faulty_sums,
-    first_bad_sum,
-    infinity_rule,
-    without_remainders,
-)
+from jaxdp.arrays import ArrayLike
+from jaxdp.interop.outcomes import Outcomes, build_model
 from jaxdp.models import MDP, DenseMDP, SparseMDP
 from jaxdp.models.normalise import is_state
 
@@ -37,7 +30,7 @@ _HARMLESS = (
 
 
 def from_gymnasium(
-    env: Any, discount: Array, *, normalize: bool = False, minimize: bool = False
+    env: Any, discount: ArrayLike, *, normalize: bool = False, minimize: bool = False
 ) -> DenseMDP | SparseMDP:
     """The model of an environment that has a ``P`` table, or the batch of a list of them.
 
@@ -59,26 +52,29 @@ def from_gymnasium(
         >>> from_gymnasium({0: {0: [(1.0, 0, 1.0, False)]}}, 0.9).num_states
         1
     """
-    if hasattr(env, "P") or _is_table(env) or isinstance(env, str) or not isinstance(env, Iterable):
-        outcomes, size, num_actions = _outcomes(_table(env), normalize, minimize)
-        return build_model(outcomes, outcomes.terminal(size), num_actions, discount, minimize)
+    single = isinstance(env, str) or not isinstance(env, Iterable) or _has_table(env)
     members = []
-    for number, member in enumerate(env):
+    for number, member in enumerate([env] if single else env):
         try:
-            members.append(_outcomes(_table(member), normalize, minimize))
+            members.append(_outcomes(_table(member)))
         except (TypeError, ValueError) as error:
-            raise type(error)(f"environment {number}: {error}") from None
+            raise error if single else type(error)(f"environment {number}: {error}") from None
     if not members:
         raise ValueError("the list of environments is empty")
-    parts, sizes, counts = zip(*members, strict=True)
-    size = max(sizes)
-    outcomes = Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
+    parts, sizes = zip(*members, strict=True)
+    size, outcomes = max(sizes), Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
     offsets = np.repeat(size * np.arange(len(parts)), [len(part.states) for part in parts])
     outcomes = outcomes._replace(
         states=outcomes.states + offsets, successors=outcomes.successors + offsets
     )
-    terminal = outcomes.terminal(len(parts) * size).reshape(-1, size)
-    return build_model(outcomes, terminal, max(counts), discount, minimize)
+
+    def describe(at: int) -> str:
+        number, state = divmod(outcomes.states[at], size)
+        return f"{'' if single else f'environment {number}: '}P[{state}][{outcomes.actions[at]}]"
+
+    terminal = outcomes.terminal(len(parts) * size).reshape(size if single else (-1, size))
+    num_actions = int(outcomes.actions.max()) + 1
+    return build_model(outcomes, terminal, num_actions, discount, normalize, minimize, describe)
 
 
 def to_gymnasium(mdp: MDP, start: Any = None) -> "gymnasium.Env":
@@ -105,8 +101,10 @@ def to_gymnasium(mdp: MDP, start: Any = None) -> "gymnasium.Env":
     return ModelEnv(mdp, start)
 
 
-def _is_table(item: object) -> bool:
-    """Whether this is a ``P``. A list is one if ``item[state][action][outcome][0]`` is a number."""
+def _has_table(item: object) -> bool:
+    """Whether this has a ``P``, or is one, as a list is if ``item[s][a][0][0]`` is a number."""
+    if hasattr(item, "P") or isinstance(item, Mapping):
+        return True
 
     def parts(whole: Any) -> Iterable:
         if isinstance(whole, Mapping):
@@ -116,13 +114,11 @@ def _is_table(item: object) -> bool:
     level: Iterable = [item]
     for _ in range(4):
         level = itertools.chain.from_iterable(map(parts, level))
-    return isinstance(item, Mapping) or isinstance(next(iter(level), None), numbers.Real)
+    return isinstance(next(iter(level), None), numbers.Real)
 
 
 def _table(env: Any) -> Any:
     """The table that describes what ``env.step`` does."""
-    if not hasattr(env, "P") and _is_table(env):
-        return env
     if isinstance(env, str):
         raise TypeError(f"expected an environment, such as gymnasium.make({env!r})")
     gymnasium = sys.modules.get("gymnasium")  # if nobody imported it, this is none of its wrappers
@@ -134,7 +130,7 @@ def _table(env: Any) -> Any:
                 "P table does not show how; pass env.unwrapped to solve the environment without it"
             )
         env = env.env
-    if not hasattr(env, "P"):
+    if not _has_table(env):
         hint = "; for a vector environment, pass a list of single ones" * hasattr(env, "num_envs")
         raise TypeError(f"{type(env).__name__} has no transition table P{hint}")
     if getattr(env, "fickle_passenger", False) and getattr(env, "fickle_probability", 1) > 0:
@@ -142,11 +138,11 @@ def _table(env: Any) -> Any:
             "with fickle_passenger=True the destination changes in a way that the P table does "
             "not show, so its solution would be wrong"
         )
-    return env.P
+    return getattr(env, "P", env)
 
 
-def _outcomes(table: Any, normalize: bool, minimize: bool) -> tuple[Outcomes, int, int]:
-    """The entries of the table, and the numbers of states and actions."""
+def _outcomes(table: Any) -> tuple[Outcomes, int]:
+    """The entries of the table, and the number of states."""
     size = len(table)
     if isinstance(table, Mapping):
         for state in set(range(size)).difference(table):
@@ -175,33 +171,16 @@ def _outcomes(table: Any, normalize: bool, minimize: bool) -> tuple[Outcomes, in
     states = np.repeat(np.arange(size), list(map(len, choices))).repeat(lengths)
     taken = np.array(actions, np.int64).repeat(lengths)
 
-    probabilities = without_remainders(probabilities)
-    used, (forbidding, rule) = probabilities != 0, infinity_rule(minimize)
+    def refuse(faulty: np.ndarray, problem: str) -> None:
+        for at in np.flatnonzero(faulty & (probabilities > 0))[:1]:
+            raise ValueError(f"P[{states[at]}][{taken[at]}] lists {entries[at]}, but {problem}")
+
     with np.errstate(invalid="ignore"):
         known = is_state(successors, size)
-    for faulty, problem in (
-        (
-            ~(probabilities >= 0) | np.isinf(probabilities),
-            "probabilities are finite and not negative",
-        ),
-        (used & ~known, f"the states are 0 to {size - 1}"),
-        (used & ~np.isfinite(rewards) & (rewards != forbidding), rule),
-    ):
-        for at in np.flatnonzero(faulty)[:1]:
-            raise ValueError(f"P[{states[at]}][{taken[at]}] lists {entries[at]}, but {problem}")
+    refuse(~known, f"the states are 0 to {size - 1}")
     successors = np.where(known, successors, 0).astype(np.int64)
-    outcomes = Outcomes(states, taken, successors, probabilities, rewards, ended != 0)
-    num_actions = int(max(actions)) + 1
-    if fault := first_bad_sum(*faulty_sums(outcomes, num_actions), normalize):
-        at, problem = fault
-        raise ValueError(f"P[{states[at]}][{taken[at]}] has probabilities that {problem}")
-    stuck = np.bincount(states, minlength=size) == 0
-    if stuck.any():
-        for at in np.flatnonzero(used & ~outcomes.ended & stuck[successors])[:1]:
-            raise ValueError(
-                f"P[{states[at]}][{taken[at]}] lists {entries[at]}, but P[{successors[at]}] is "
-                "empty; give that state an action, or set terminated to True in this outcome"
-            )
-    for state in outcomes.without_an_action(num_actions)[:1]:
-        raise ValueError(f"P[{state}] forbids every action with {forbidding}; allow one")
-    return outcomes, size, num_actions
+    refuse(
+        (np.bincount(states, minlength=size) == 0)[successors] & (ended == 0),
+        "its next state has no actions; give it one, or set terminated to True in this outcome",
+    )
+    return Outcomes(states, taken, successors, probabilities, rewards, ended != 0), size

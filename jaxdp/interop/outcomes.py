@@ -1,13 +1,15 @@
 """A model from a flat list of outcomes, which is how Gymnasium and tables describe one."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import ArrayLike, float_dtype
 from jaxdp.models import DenseMDP, SparseMDP
-from jaxdp.models.rounding import remainder_error, written_error
-from jaxdp.models.validation import INVALID, classify_rows
+from jaxdp.models.normalise import Reading, normalise_listing
+from jaxdp.models.rounding import remainder_error
+from jaxdp.models.validation import INVALID
 from jaxdp.transitions.listing import Listing
 
 
@@ -22,19 +24,13 @@ class Outcomes(NamedTuple):
     ended: np.ndarray
 
     def select(self, which: np.ndarray) -> "Outcomes":
-        """The outcomes in a mask, which are copied only if some are left out."""
-        return self if which.all() else Outcomes(*(column[which] for column in self))
+        """The outcomes in a mask, or at some positions."""
+        return Outcomes(*(column[which] for column in self))
 
-    def in_order(self, num_actions: int) -> "Outcomes":
-        """By state, then action, then as they were given."""
-        pairs = self.pairs(num_actions)
-        if (pairs[1:] >= pairs[:-1]).all():
-            return self
-        order = np.argsort(pairs, kind="stable")
-        return Outcomes(*(column[order] for column in self))
-
-    def pairs(self, num_actions: int) -> np.ndarray:
-        return self.states * num_actions + self.actions
+    def rows(self, shape: tuple[int, ...]) -> Listing:
+        """Without the rewards, for a model or a batch of the shape ``[..., S, A]``."""
+        pairs = self.states * shape[-1] + self.actions
+        return Listing.of_entries(shape, pairs, self.successors % shape[-2], self.probabilities)
 
     def terminal(self, num_states: int) -> np.ndarray:
         """``[S]``: the states that are worth 0 because nothing happens in them.
@@ -48,36 +44,40 @@ class Outcomes(NamedTuple):
         idle[self.states[possible & ~(self.ended & (self.rewards == 0))]] = False
         return idle
 
-    def without_an_action(self, num_actions: int) -> np.ndarray:
-        """The states in which an infinite reward or cost forbids every action."""
-        forbidding = np.isinf(self.rewards) & (self.probabilities > 0)
-        if not forbidding.any():
-            return self.states[:0]
-        pairs = self.pairs(num_actions)
-        forbidden = np.isin(pairs, pairs[forbidding])
-        return np.unique(self.states[forbidden & ~np.isin(self.states, self.states[~forbidden])])
-
 
 def build_model(
-    outcomes: Outcomes, terminal: np.ndarray, num_actions: int, discount: Array, minimize: bool
+    outcomes: Outcomes,
+    terminal: np.ndarray,
+    num_actions: int,
+    discount: ArrayLike,
+    normalize: bool,
+    minimize: bool,
+    describe: Callable[[int], str],
 ) -> DenseMDP | SparseMDP:
-    """Each pair's probabilities are divided by their sum. A pair that has none is infeasible.
+    """Check the outcomes and store them. A pair that has none is infeasible.
 
     ``terminal`` is ``[S]``, or ``[B, S]`` for a batch in which member b's states start at b·S.
+    ``describe(i)`` tells the user where they wrote outcome i.
     """
     shape, num_states = (*terminal.shape, num_actions), terminal.shape[-1]
-    outcomes = outcomes.select(outcomes.probabilities > 0).in_order(num_actions)
-    rewards, dtype = outcomes.rewards, outcomes.probabilities.dtype
-    successors = outcomes.successors % num_states
-    rows = Listing.of_entries(
-        shape, outcomes.pairs(num_actions), successors, outcomes.probabilities
-    )
-    mass = np.repeat(rows.per_row(rows.probabilities), rows.lengths)
-    probabilities = (rows.probabilities / mass).astype(dtype)
+    _check_numbers(outcomes, minimize, describe)
+    order = np.argsort(outcomes.states * num_actions + outcomes.actions, kind="stable")
+    outcomes = _rescaled(outcomes.select(order), shape, normalize, lambda at: describe(order[at]))
+    if not (possible := outcomes.probabilities > 0).all():
+        outcomes, order = outcomes.select(possible), order[possible]
+    rows, rewards = outcomes.rows(shape), outcomes.rewards
+    successors, probabilities = rows.successors, rows.probabilities
+    dtype = probabilities.dtype
 
-    firsts = rewards[np.cumsum(rows.lengths) - rows.lengths]
-    varied = rows.per_row(rewards != np.repeat(firsts, rows.lengths)) > 0
-    means = np.where(varied, rows.per_row(probabilities * rewards), firsts).astype(dtype)
+    firsts = np.cumsum(rows.lengths) - rows.lengths
+    varied = rows.per_row(rewards != np.repeat(rewards[firsts], rows.lengths)) > 0
+    means = np.where(varied, rows.per_row(probabilities * rewards), rewards[firsts]).astype(dtype)
+    owners = outcomes.states[firsts]
+    for at in firsts[np.bincount(owners, np.isfinite(means))[owners] == 0][:1]:
+        raise ValueError(
+            f"{describe(order[at])} is forbidden by an infinite reward or cost, like every action "
+            "of that state; allow one, or make the state terminal"
+        )
 
     # An ending that no terminal state can express becomes probability missing from its row.
     kept = ~outcomes.ended | terminal.ravel()[outcomes.successors]
@@ -97,49 +97,42 @@ def build_model(
     if 2 * len(listing.successors) <= terminal.size * num_actions * num_states:
         return model
     # Dense rows would merge two rewards for one successor into their mean.
-    merges = by_transition and _repeats(listing.entries()[0] * num_states + listing.successors)
-    return model if merges else model.to_dense()
+    if by_transition:
+        places = listing.entries()[0] * num_states + listing.successors
+        if len(np.unique(places)) < len(places):
+            return model
+    return model.to_dense()
 
 
-def without_remainders(probabilities: np.ndarray) -> np.ndarray:
-    """With 0 for the entries that are negative only by rounding, like ``1 - 0.8 - 0.2``."""
-    negligible = (probabilities < 0) & (probabilities >= -remainder_error(probabilities.dtype))
-    return np.where(negligible, 0, probabilities) if negligible.any() else probabilities
+def _check_numbers(outcomes: Outcomes, minimize: bool, describe: Callable[[int], str]) -> None:
+    chances, rewards = outcomes.probabilities, outcomes.rewards
+    least = -remainder_error(chances.dtype)
+    for at in np.flatnonzero(~(chances >= least) | np.isinf(chances))[:1]:
+        raise ValueError(
+            f"{describe(at)} has the probability {chances[at]}, but probabilities are finite and "
+            "not negative"
+        )
+    kind, forbidding = ("costs", np.inf) if minimize else ("rewards", -np.inf)
+    for at in np.flatnonzero((chances > 0) & ~np.isfinite(rewards) & (rewards != forbidding))[:1]:
+        raise ValueError(
+            f"{describe(at)} pays {rewards[at]}, but {kind} must be finite, or {forbidding} to "
+            "forbid the action"
+        )
 
 
-def faulty_sums(outcomes: Outcomes, num_actions: int) -> tuple[np.ndarray, np.ndarray]:
-    """The outcomes whose pair's probabilities miss 1 by more than rounding, and those sums."""
-    pairs, probabilities = outcomes.pairs(num_actions), outcomes.probabilities
-    if pairs.max(initial=0) > 4 * len(pairs):  # most pairs are absent, and may be too many to count
-        pairs = np.unique(pairs, return_inverse=True)[1]
-    counts, mass = np.bincount(pairs), np.bincount(pairs, probabilities)
-
-    def faulty(sums: np.ndarray) -> np.ndarray:
-        kinds = classify_rows(sums, np.True_, counts, False, probabilities.dtype)
-        return np.flatnonzero((kinds == INVALID)[pairs])
-
-    if len(found := faulty(mass)):
-        written = np.bincount(pairs[found], written_error(probabilities[found]), len(mass))
-        found = faulty(np.clip(1, mass - written, mass + written))
-    return found, mass[pairs[found]]
-
-
-def first_bad_sum(faulty: np.ndarray, sums: np.ndarray, normalize: bool) -> tuple[int, str] | None:
-    """The first of `faulty_sums` that must be refused, and words for its sum and the remedy."""
-    for at in np.flatnonzero((sums == 0) | (not normalize))[:1]:
+def _rescaled(
+    outcomes: Outcomes, shape: tuple[int, ...], normalize: bool, describe: Callable[[int], str]
+) -> Outcomes:
+    """Outcomes in order, with each pair's probabilities divided by their sum as a model's are."""
+    given = outcomes.rows(shape)
+    reading = Reading(float_dtype(outcomes.probabilities, outcomes.rewards), normalize=normalize)
+    rows, kinds, _ = normalise_listing(given, reading)
+    for row in np.flatnonzero(kinds == INVALID)[:1]:
         remedy = "look for a missing or misspelt outcome, or pass normalize=True to rescale them"
-        if sums[at] == 0:
+        if not (total := given.per_row(given.probabilities)[row]):
             remedy = "correct them, or leave the action out if it is not allowed there"
-        return int(faulty[at]), f"sum to {sums[at]:.9g}, not 1; {remedy}"
-    return None
-
-
-def infinity_rule(minimize: bool) -> tuple[float, str]:
-    """The infinity that forbids an action, and words for why the other one is refused."""
-    if minimize:
-        return np.inf, "costs must be finite, or inf to forbid the action"
-    return -np.inf, "rewards must be finite, or -inf to forbid the action"
-
-
-def _repeats(numbers: np.ndarray) -> bool:
-    return len(np.unique(numbers)) < len(numbers)
+        raise ValueError(
+            f"{describe(given.lengths[:row].sum())} has probabilities that sum to {total:.9g}, "
+            f"not 1; {remedy}"
+        )
+    return outcomes._replace(probabilities=rows.probabilities)

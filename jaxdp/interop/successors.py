@@ -7,20 +7,15 @@ from typing import Any
 import numpy as np
 
 from jaxdp.arrays import ArrayLike
-from jaxdp.interop.outcomes import (
-    Outcomes,
-    build_model,
-    faulty_sums,
-    first_bad_sum,
-    infinity_rule,
-    without_remainders,
-)
+from jaxdp.interop.outcomes import Outcomes, build_model
 from jaxdp.models import DenseMDP, SparseMDP
 from jaxdp.models.labels import Labels
 from jaxdp.runtime.watch import ProgressBar
 from jaxdp.solvers.arguments import static_count
 
 Successors = Callable[[Any], Mapping[Any, Iterable[tuple[float, Any, float]]]]
+
+_HASHABLE = "a state is hashable, such as a tuple or a frozenset in place of a list or a set"
 
 
 def from_successors(
@@ -65,28 +60,14 @@ def from_successors(
             start, outcomes, static_count("max_states", max_states, 1), bar
         )
 
-    def place(at: int) -> str:
+    def describe(at: int) -> str:
         state, action = labels.states[found.states[at]], labels.actions[found.actions[at]]
         return f"outcomes({state!r})[{action!r}]"
 
-    chances, rewards = found.probabilities, found.rewards
-    forbidding, rule = infinity_rule(minimize)
-    for at in np.flatnonzero(~(chances >= 0) | np.isinf(chances))[:1]:
-        raise ValueError(
-            f"{place(at)} has the probability {chances[at]}, but probabilities are finite and not "
-            "negative; an outcome is (probability, next_state, reward)"
-        )
-    for at in np.flatnonzero((chances > 0) & ~np.isfinite(rewards) & (rewards != forbidding))[:1]:
-        raise ValueError(f"{place(at)} pays {rewards[at]}, but {rule}")
-    num_actions = len(labels.actions)
-    if fault := first_bad_sum(*faulty_sums(found, num_actions), normalize):
-        raise ValueError(f"{place(fault[0])} has probabilities that {fault[1]}")
-    for state in found.without_an_action(num_actions)[:1]:
-        raise ValueError(
-            f"outcomes({labels.states[state]!r}) forbids every action with {forbidding}; allow "
-            "one, or return {} if the state is terminal"
-        )
-    return build_model(found, terminal, num_actions, discount, minimize).with_labels(labels)
+    model = build_model(
+        found, terminal, len(labels.actions), discount, normalize, minimize, describe
+    )
+    return model.with_labels(labels)
 
 
 def _search(
@@ -143,15 +124,12 @@ def _search(
         np.repeat(np.arange(len(states)), counts).repeat(lengths),
         np.repeat(taken, lengths),
         np.asarray(successors),
-        without_remainders(np.asarray(chances)),
+        np.asarray(chances),
         np.asarray(rewards),
         np.zeros(len(chances), bool),
     )
     # A model has at least one action, even if its start is terminal.
     return Labels(states, actions or [None]), found, np.asarray(counts) == 0
-
-
-_HASHABLE = "a state is hashable, such as a tuple or a frozenset in place of a list or a set"
 
 
 def _too_many(max_states: int, last: Hashable) -> ValueError:

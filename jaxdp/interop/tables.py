@@ -1,32 +1,25 @@
 """Models and logged experience from pandas tables whose states and actions have names."""
 
-import collections
-import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxdp.arrays import Array, float_dtype
-from jaxdp.interop.columns import Columns
-from jaxdp.interop.outcomes import (
-    Outcomes,
-    build_model,
-    faulty_sums,
-    first_bad_sum,
-    infinity_rule,
-    without_remainders,
-)
+from jaxdp.arrays import ArrayLike
+from jaxdp.interop.outcomes import Outcomes, build_model
 from jaxdp.models import DenseMDP, SparseMDP
-from jaxdp.models.labels import Labels, normal_form, positions
+from jaxdp.models.labels import Labels, folded, positions
 
 if TYPE_CHECKING:
+    import pandas as pd
+
+    from jaxdp.interop.columns import Columns
     from jaxdp.learning import Experience
 
 
 def from_table(
-    table: Any,
-    discount: Array,
+    table: "pd.DataFrame",
+    discount: ArrayLike,
     *,
     terminal: Iterable[Hashable] = (),
     labels: Labels | None = None,
@@ -69,61 +62,47 @@ def from_table(
         >>> from_table(pd.DataFrame([row]), 0.9).labels.actions
         ('stay',)
     """
+    from jaxdp.interop.headers import read_columns  # which needs pandas
+
     headers = {"state": state, "action": action, "next_state": next_state}
     headers |= {"probability": probability, "reward": reward, "ended": ended}
-    columns = Columns(table, headers)
-    inferred = labels is None
-    labels, states, actions, successors, ends = _steps(columns, labels)
-    rewards, minimize = _rewards(columns, len(states), reward, minimize)
-    forbidding, rule = infinity_rule(minimize)
-    columns.refuse("reward", rewards == -forbidding, f"but {rule}")
-    probabilities = without_remainders(columns.numbers("probability"))
-    impossible = (probabilities < 0) | np.isinf(probabilities)
-    columns.refuse("probability", impossible, "but probabilities are finite and not negative")
-    dtype = float_dtype(probabilities, *([rewards] if "reward" in columns else []))
-    outcomes = Outcomes(states, actions, successors, probabilities, rewards, ends)
+    columns, minimize = read_columns(table, headers, minimize)
+    names, states, actions, successors, ends = _steps(columns, labels)
+    chances = columns.numbers("probability")
+    rewards = columns.numbers("reward") if "reward" in columns else np.zeros_like(chances)
 
-    declared = _mask(labels.states, terminal)
-    live = ~declared[states]
-    outcomes = outcomes.select(live)
-    faulty, sums = faulty_sums(outcomes, len(labels.actions))
-    faulty = np.flatnonzero(live)[faulty]
+    declared = _mask(names.states, terminal)
+    rows = np.flatnonzero(~declared[states])
+    outcomes = Outcomes(states, actions, successors, chances, rewards, ends).select(rows)
     over = declared | outcomes.terminal(len(declared))
-    over[outcomes.states[declared[outcomes.successors]]] = (
-        False  # or it would never reach that goal
-    )
+    # A state that leads to a declared one must stay open, or it could never reach that goal.
+    over[outcomes.states[declared[outcomes.successors]]] = False
     stuck = ~over
     stuck[states] = False
-    if inferred:
+    if labels is None:
         # A slip in case shows as a state that is never entered or never left, or as a split row.
+        split = _is_split(states * len(names.actions) + actions, chances) & ~declared[states]
         suspect = stuck | (np.bincount(successors, minlength=len(stuck)) == 0)
-        suspect[states[faulty]] = True
-        _refuse_twins(columns, labels.states, {"state": states, "next_state": successors}, suspect)
-        suspect = np.bincount(actions[faulty], minlength=len(labels.actions)) > 0
-        _refuse_twins(columns, labels.actions, {"action": actions}, suspect)
-    if fault := first_bad_sum(faulty, sums, normalize):
-        at, problem = fault
-        raise ValueError(
-            f"the probabilities of state {labels.states[states[at]]!r}, action "
-            f"{labels.actions[actions[at]]!r} (from {columns.row(at)}) {problem}"
-        )
+        suspect[states[split]] = True
+        columns.refuse_twins(names.states, suspect, state=states, next_state=successors)
+        columns.refuse_twins(names.actions, np.bincount(actions, split) > 0, action=actions)
     columns.refuse(
         "next_state",
         stuck[successors],
         "a state with no rows of its own; correct its spelling, or list it in terminal=[...] "
         "if the episode ends there",
     )
-    for trapped in outcomes.without_an_action(len(labels.actions))[:1]:
-        raise ValueError(
-            f"state {labels.states[trapped]!r} has {forbidding}, which forbids an action, for "
-            "every action; allow one, or list the state in terminal=[...]"
-        )
-    outcomes = outcomes._replace(probabilities=outcomes.probabilities.astype(dtype, copy=False))
-    return build_model(outcomes, over, len(labels.actions), discount, minimize).with_labels(labels)
+
+    def describe(at: int) -> str:
+        state, action = names.states[outcomes.states[at]], names.actions[outcomes.actions[at]]
+        return f"state {state!r}, action {action!r} ({columns.row(rows[at])})"
+
+    model = build_model(outcomes, over, len(names.actions), discount, normalize, minimize, describe)
+    return model.with_labels(names)
 
 
 def experience_from_table(
-    table: Any,
+    table: "pd.DataFrame",
     *,
     labels: Labels | None = None,
     state: Hashable = "state",
@@ -153,46 +132,33 @@ def experience_from_table(
         >>> experience_from_table(pd.DataFrame([step, step])).visits.tolist()
         [[2]]
     """
+    from jaxdp.interop.headers import read_columns
     from jaxdp.learning import Experience
 
     headers = {"state": state, "action": action, "reward": reward, "next_state": next_state}
-    columns = Columns(table, headers | {"ended": ended})
-    inferred = labels is None
-    labels, states, actions, successors, ends = _steps(columns, labels)
-    if inferred:
-        _refuse_twins(columns, labels.states, {"state": states, "next_state": successors})
-        _refuse_twins(columns, labels.actions, {"action": actions})
-    rewards, minimize = _rewards(columns, len(states), reward, minimize)
+    columns, minimize = read_columns(table, headers | {"ended": ended}, minimize)
+    names, states, actions, successors, ends = _steps(columns, labels)
+    if labels is None:
+        columns.refuse_twins(names.states, None, state=states, next_state=successors)
+        columns.refuse_twins(names.actions, None, action=actions)
+    rewards = columns.numbers("reward") if "reward" in columns else np.zeros(len(states))
     columns.refuse("reward", np.isinf(rewards), "but what a logged step paid must be finite")
-    counts = Experience(len(labels.states), len(labels.actions), labels, minimize=minimize)
+    counts = Experience(len(names.states), len(names.actions), names, minimize=minimize)
     return counts.add(states, actions, rewards, successors, ends)
 
 
-def _rewards(
-    columns: Columns, count: int, header: Hashable | None, minimize: bool | None
-) -> tuple[np.ndarray, bool]:
-    """What each row pays, and whether that is a cost."""
-    if "reward" not in columns:
-        columns.refuse_unread_numbers()
-        return np.zeros(count), bool(minimize)
-    if minimize and header is None and columns.has_costs and not columns.holds_costs:
-        raise ValueError(
-            "the table has both rewards and costs; say which column to minimize, as in "
-            "reward='cost'"
-        )
-    return columns.numbers("reward"), columns.holds_costs if minimize is None else minimize
-
-
 def _steps(
-    columns: Columns, labels: Labels | None
+    columns: "Columns", labels: Labels | None
 ) -> tuple[Labels, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The labels, then each row's state, action, next state and whether it ends the episode."""
     columns.refuse_stray_rows()
+    columns.refuse_blanks("state")
+    columns.refuse_blanks("action")
     action_labels, (actions,) = columns.numbered("action")
     ends = columns.flags("ended") if "ended" in columns else np.zeros(len(actions), bool)
     if "truncated" in columns:  # "done" is also true where an episode was only cut short
         ends = ends & ~columns.flags("truncated")
-    columns.allow_blanks("next_state", ends)
+    columns.refuse_blanks("next_state", ~ends)
     state_labels, (states, successors) = columns.numbered("state", "next_state")
     successors = np.where(successors < 0, states, successors)
     if labels is None:
@@ -208,36 +174,12 @@ def _steps(
     return labels, states, actions, successors, ends
 
 
-def _refuse_twins(
-    columns: Columns,
-    labels: Sequence[Hashable],
-    uses: Mapping[str, np.ndarray],
-    suspect: np.ndarray | None = None,
-) -> None:
-    """'Low' beside 'low', or '1.0' beside 1, may be a slip that splits one label in two.
+def _is_split(pairs: np.ndarray, chances: np.ndarray) -> np.ndarray:
+    """For each row, whether the probabilities of its pair are far from summing to 1."""
+    import pandas as pd
 
-    ``uses`` holds each column that has these labels, as positions among them.
-    """
-    if (suspect is not None and not suspect.any()) or str not in set(map(type, labels)):
-        return
-    spellings = collections.defaultdict(list)
-    for number, label in enumerate(labels):
-        spellings[_folded(label)].append(number)
-    for twins in spellings.values():
-        if len(twins) > 1 and (suspect is None or suspect[twins].any()):
-            counts = np.bincount(np.concatenate([*uses.values()]), minlength=len(labels))
-            usual, *_, rare = sorted(twins, key=lambda number: -counts[number])
-            for role, used in uses.items():
-                columns.refuse(
-                    role,
-                    used == rare,
-                    f"but the table also has {labels[usual]!r}; spell them alike, or list both in "
-                    "labels=jaxdp.Labels(states, actions) if they differ",
-                )
-
-
-def _folded(label: Hashable) -> str:
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(normal_form(label)).casefold())
+    codes = pd.factorize(pairs)[0]
+    return abs(np.bincount(codes, chances) - 1)[codes] > 0.1
 
 
 def _mask(states: Sequence[Hashable], chosen: Any) -> np.ndarray:
@@ -246,7 +188,7 @@ def _mask(states: Sequence[Hashable], chosen: Any) -> np.ndarray:
     labels = [chosen] if single else list(chosen)
     places = positions(labels, states) if labels else np.zeros(0, int)
     for unknown in (labels[at] for at in np.flatnonzero(places < 0)):
-        alike = [f"; it has {state!r}" for state in states if _folded(state) == _folded(unknown)]
+        alike = [f"; it has {state!r}" for state in states if folded(state) == folded(unknown)]
         raise ValueError(
             f"terminal lists {unknown!r}, which is not a state of the table{''.join(alike[:1])}"
         )

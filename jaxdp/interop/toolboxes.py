@@ -3,8 +3,9 @@
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array, issparse
 
-from jaxdp.arrays import Array, as_array, float_dtype
+from jaxdp.arrays import ArrayLike, as_array
 from jaxdp.models import DenseMDP, SparseMDP
 from jaxdp.models.labels import Labels
 
@@ -12,8 +13,8 @@ from jaxdp.models.labels import Labels
 def from_quantecon(
     ddp: Any,
     *,
-    terminal: Array | None = None,
-    feasible: Array | None = None,
+    terminal: ArrayLike | None = None,
+    feasible: ArrayLike | None = None,
     episodic: bool = False,
     normalize: bool = False,
     minimize: bool = False,
@@ -40,14 +41,13 @@ def from_quantecon(
     """
     if not all(hasattr(ddp, name) for name in ("R", "Q", "beta")):
         raise TypeError(f"expected a quantecon.markov.DiscreteDP, not {type(ddp).__name__}")
-    options = _options(terminal, feasible, episodic, normalize, minimize)
+    options: dict[str, Any] = {"terminal": terminal, "feasible": feasible, "episodic": episodic}
+    options |= {"normalize": normalize, "minimize": minimize}
     rewards = np.where(np.isneginf(ddp.R), np.inf, ddp.R) if minimize else ddp.R
     model: DenseMDP | SparseMDP
     if getattr(ddp, "s_indices", None) is None:
         model = DenseMDP(ddp.Q, rewards, ddp.beta, **options)
     else:
-        from scipy.sparse import csr_array
-
         pairs = {"states": ddp.s_indices, "actions": ddp.a_indices}
         model = SparseMDP.from_scipy(csr_array(ddp.Q), rewards, ddp.beta, **pairs, **options)
     states = _names(getattr(ddp, "state_values", None), model.num_states)
@@ -57,13 +57,6 @@ def from_quantecon(
     return model.with_labels(
         Labels(states or range(model.num_states), actions or range(model.num_actions))
     )
-
-
-def _options(
-    terminal: Array | None, feasible: Array | None, episodic: bool, normalize: bool, minimize: bool
-) -> dict[str, Any]:
-    flags = {"episodic": episodic, "normalize": normalize, "minimize": minimize}
-    return {"terminal": terminal, "feasible": feasible} | {x: True for x in flags if flags[x]}
 
 
 def _names(values: np.ndarray | None, count: int) -> list | None:
@@ -79,10 +72,10 @@ def _names(values: np.ndarray | None, count: int) -> list | None:
 def from_mdptoolbox(
     transitions: Any,
     rewards: Any,
-    discount: Array,
+    discount: ArrayLike,
     *,
-    terminal: Array | None = None,
-    feasible: Array | None = None,
+    terminal: ArrayLike | None = None,
+    feasible: ArrayLike | None = None,
     episodic: bool = False,
     normalize: bool = False,
     minimize: bool = False,
@@ -104,8 +97,6 @@ def from_mdptoolbox(
         >>> from_mdptoolbox([[[0, 1], [1, 0]]], [[0], [2]], 0.9)
         DenseMDP(states=2, actions=1, discount=0.9, float64)
     """
-    from scipy.sparse import csr_array, issparse
-
     matrices = _matrices("transitions", transitions)
     if matrices is None or {matrix.shape for matrix in matrices} != {matrices[0].shape[:1] * 2}:
         raise ValueError(
@@ -125,44 +116,25 @@ def from_mdptoolbox(
             f"or [A, S, S] = {[count, size, size]}"
         )
 
-    options = _options(terminal, feasible, episodic, normalize, minimize)
+    options: dict[str, Any] = {"terminal": terminal, "feasible": feasible, "episodic": episodic}
+    options |= {"normalize": normalize, "minimize": minimize}
     if not any(map(issparse, matrices)):
         table = np.stack(matrices, axis=1)
         if payments is not None:
             rewards = np.stack([x.toarray() if issparse(x) else x for x in payments], axis=1)
         per: Any = ("state", "action", "transition")[rewards.ndim - 1]
         return DenseMDP(table, rewards, discount, reward_per=per, **options)
-    matrices = [csr_array(matrix) for matrix in matrices]
+    matrices = [*map(csr_array, matrices)]
     if payments is not None:
-        pairs = zip(matrices, payments, strict=True)
-        rewards = np.stack([_expected(*pair, episodic and not normalize) for pair in pairs], axis=1)
-        rewards = rewards.astype(float_dtype(*matrices, *payments))
+        return SparseMDP.from_scipy(matrices, [*map(csr_array, payments)], discount, **options)
     per = "state" if rewards.ndim == 1 else "action"
     return SparseMDP.from_scipy(matrices, rewards, discount, reward_per=per, **options)
 
 
 def _matrices(name: str, value: Any) -> list[Any] | None:
     """The matrices of a sequence or of a three-dimensional array; None for anything else."""
-    from scipy.sparse import issparse
-
     if issparse(value) or not (isinstance(value, list | tuple) or np.ndim(value) > 0):
         return None
     if not len(value) or not (issparse(value[0]) or np.ndim(value[0]) == 2):
         return None
     return [matrix if issparse(matrix) else as_array(name, matrix) for matrix in value]
-
-
-def _expected(matrix: Any, payments: Any, episodic: bool) -> np.ndarray:
-    """Each row's mean payment. What an impossible transition pays is never read."""
-    from scipy.sparse import csr_array, issparse
-
-    entries = matrix.astype(np.float64).tocoo()
-    entries.data = np.maximum(entries.data, 0)
-    entries.eliminate_zeros()
-    if not entries.nnz:
-        return np.zeros(matrix.shape[0])
-    paid = (csr_array(payments) if issparse(payments) else payments)[entries.row, entries.col]
-    # The model rescales its rows, except for those whose remainder ends the episode.
-    mass = np.bincount(entries.row, entries.data)[entries.row]
-    weights = entries.data / (np.maximum(mass, 1) if episodic else mass)
-    return np.bincount(entries.row, weights * paid, matrix.shape[0])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import re
 import sys
 import types
 import unicodedata
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
 class Labels:
     """``states[s]`` names state number s, and ``actions[a]`` names action number a.
 
-    ``masks`` names sets of states, such as a model checker's goals: each is booleans ``[S]``. They
-    play no part in whether two labellings are equal.
+    ``masks`` names sets of states, such as a model checker's goals: each is booleans ``[S]``.
+    Labels are equal if their states, actions and masks are.
 
     Examples:
         >>> Labels(["new", "worn"], ["run"], masks={"goal": [False, True]}).masks["goal"].tolist()
@@ -31,6 +32,8 @@ class Labels:
 
     states: tuple[Hashable, ...]
     actions: tuple[Hashable, ...]
+    # As bytes, which compare as a whole and cannot be changed.
+    _masks: tuple[tuple[str, bytes], ...] = ()
 
     def __init__(
         self,
@@ -44,12 +47,13 @@ class Labels:
                 raise ValueError(f"two {field} have the same label")
             object.__setattr__(self, field, names)
         if masks:
-            object.__setattr__(self, "_masks", checked_masks(masks, len(self.states)))
+            checked = checked_masks(masks, len(self.states)).items()
+            object.__setattr__(self, "_masks", tuple((name, x.tobytes()) for name, x in checked))
 
     @property
     def masks(self) -> Mapping[str, np.ndarray]:
         """``{name: [S]}``, the named sets of states."""
-        return types.MappingProxyType(self.__dict__.get("_masks", {}))
+        return types.MappingProxyType({name: np.frombuffer(x, bool) for name, x in self._masks})
 
     def check_sizes(self, num_states: int, num_actions: int) -> None:
         """Raise ``ValueError`` unless the labels fit a model of this size."""
@@ -63,9 +67,8 @@ class Labels:
 
 
 def checked_masks(masks: Mapping[str, ArrayLike], num_states: int) -> dict[str, np.ndarray]:
-    """Copies that cannot be changed."""
-    copies = {name: np.array(mask) for name, mask in masks.items()}
-    for name, mask in copies.items():
+    arrays = {name: np.asarray(mask) for name, mask in masks.items()}
+    for name, mask in arrays.items():
         if not isinstance(name, str) or not name:
             raise TypeError(f"the name of a mask is text, not {name!r}")
         if mask.dtype != bool or mask.shape != (num_states,):
@@ -73,8 +76,7 @@ def checked_masks(masks: Mapping[str, ArrayLike], num_states: int) -> dict[str, 
                 f"the mask {name!r} has dtype {mask.dtype} and shape {mask.shape}, but must be "
                 f"{num_states} booleans, one for each state"
             )
-        mask.flags.writeable = False
-    return copies
+    return arrays
 
 
 def normal_form(label: Hashable) -> Hashable:
@@ -82,6 +84,12 @@ def normal_form(label: Hashable) -> Hashable:
     if isinstance(label, tuple):
         return tuple(map(normal_form, label))
     return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
+
+
+def folded(label: Hashable) -> str:
+    """Text that is the same for likely slips, such as 'Low' for 'low', or '1.0' for 1."""
+    text = str(normal_form(label)).casefold()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", text) if text.endswith("0") else text
 
 
 def positions(labels: Iterable[Any], among: Sequence[Hashable]) -> np.ndarray:
@@ -121,7 +129,7 @@ def policy_positions(
     for at in np.flatnonzero((columns < 0) & ~over[rows])[:1]:
         raise ValueError(
             f"policy gives state {states[rows[at]]!r} the action {entries[at][1]!r}, but the "
-            f"actions are {_some(actions)}"
+            f"actions are {some(actions)}"
         )
     if not any(isinstance(choice, Mapping) for choice in choices):
         chosen = np.zeros(num_states, np.int32)
@@ -229,7 +237,7 @@ def _known(name: str, given: list, states: Sequence[Hashable], advice: str = "")
     places = positions(given, states)
     for at in np.flatnonzero(places < 0)[:1]:
         raise ValueError(
-            f"{name} names the state {given[at]!r}, but the states are {_some(states)}{advice}"
+            f"{name} names the state {given[at]!r}, but the states are {some(states)}{advice}"
         )
     return places
 
@@ -270,5 +278,6 @@ def _numbers(name: str, cells: Any, places: np.ndarray, states: Sequence[Hashabl
     return np.array(list(cells))
 
 
-def _some(labels: Sequence[Hashable]) -> str:
-    return ", ".join(map(repr, labels[:6])) + (", ..." if len(labels) > 6 else "")
+def some(labels: Sequence[Hashable], shown: int = 6) -> str:
+    """The first few, for a message."""
+    return ", ".join(map(repr, labels[:shown])) + ", ..." * (len(labels) > shown)

@@ -1,44 +1,36 @@
-"""CSV files as spreadsheets save and open them."""
+"""CSV files as spreadsheets save them."""
 
 import csv
 import functools
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from jaxdp import archive
+import pandas as pd
+
 from jaxdp.interop.columns import plain
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _MOST_TITLE_LINES, _LONGEST_HEADER = 100, 100_000
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"\s*[-+\N{MINUS SIGN}]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?\s*")
 _NUMERIC = re.compile(r"\s*[-+\N{MINUS SIGN}]?[\d.,]+(e[-+]?\d+)?\s*%?\s*", re.IGNORECASE)
 
 
 def read_csv(
     path: Path, label_headers: Collection[str], encoding: str, decimal: str | None
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """Every cell as text, indexed by the row numbers that a spreadsheet shows.
 
     The header is the first line that has the most of ``label_headers``, and shows the separator.
     ``decimal`` is "point", "comma", or None for a point that cannot be mistaken.
     """
-    import pandas as pd
-
-    text = path.read_bytes().decode(encoding).removeprefix("\N{BYTE ORDER MARK}")
-    if "\0" in text:  # as in UTF-16 without its mark
-        raise UnicodeError("it has NUL characters")
+    text = path.read_text(encoding)
     wanted = set(map(plain, label_headers))
 
     reader = functools.partial(csv.reader, skipinitialspace=True)
     # Line by line and cut short, because a wrong separator can leave a quotation open.
-    top = itertools.islice(io.StringIO(text, newline=""), _MOST_TITLE_LINES)
+    top = itertools.islice(io.StringIO(text), _MOST_TITLE_LINES)
     candidates = [
         (len(wanted.intersection(map(plain, row))), -line, len(row), separator)
         for line, written in enumerate(top)
@@ -48,7 +40,7 @@ def read_csv(
     if not candidates:
         raise ValueError(f"{path} is empty")
     _, line, _, separator = max(candidates)
-    lines = itertools.islice(io.StringIO(text, newline=""), -line, None)
+    lines = itertools.islice(io.StringIO(text), -line, None)
     cells: list[list[str]] = []
     try:
         cells.extend(reader(lines, delimiter=separator, strict=True))
@@ -77,7 +69,7 @@ def read_csv(
     return table
 
 
-def _refuse_unclear_points(amounts: "pd.DataFrame") -> None:
+def _refuse_unclear_points(amounts: pd.DataFrame) -> None:
     """Where spreadsheets do not separate cells by commas, 1.250 often means 1250."""
     pointed = [cell for cell in set(amounts.to_numpy().flat) if "." in cell]
     numeric = [*filter(_NUMERIC.fullmatch, pointed)]
@@ -96,19 +88,3 @@ def _with_point(cell: str) -> str:
     if _THOUSANDS.fullmatch(cell):
         cell = cell.replace(".", "")
     return cell.replace(",", ".")
-
-
-def write_csv(path: archive.PathLike, header: Sequence[str], rows: Iterable[Sequence]) -> None:
-    """UTF-8, in which no text is a formula. A failure leaves the old file."""
-    with (
-        archive.replacing(archive.destination(path)) as file,
-        io.TextIOWrapper(file, "utf-8", newline="") as text,
-    ):
-        writer = csv.writer(text)
-        writer.writerow(header)
-        writer.writerows([_inert(x) if isinstance(x, str) else x for x in row] for row in rows)
-
-
-def _inert(text: str) -> str:
-    runs = text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(tuple("=+-@＝＋－＠"))
-    return f"'{text}" if runs and not _NUMBER.fullmatch(text) else text
