@@ -276,6 +276,21 @@ def test_a_resumed_sweep_follows_every_edit_and_solves_only_new_models(tmp_path,
     assert run() == [4]
 
 
+def test_each_member_has_its_own_named_goal(tmp_path):
+    def build(member):
+        labels = jaxdp.Labels("abc", ["go"], {"goal": np.arange(3) == goals[member]})
+        return jaxdp.DenseMDP([[[0, 0.25, 0.75]], [[0, 1, 0]], [[0, 0, 1]]], [[0]] * 3).with_labels(
+            labels
+        )
+
+    solver = functools.partial(jaxdp.reach_probability, goal="goal")
+    for goals in [1, 2], [2, 1]:
+        result = sweep(build, solver=solver, member=[0, 1], checkpoint=tmp_path / "file")
+        np.testing.assert_allclose(result["values"][:, 0], np.take([0, 0.25, 0.75], goals), 1e-5)
+    with pytest.raises(ValueError, match="named sets of states"):
+        solver(jaxdp.stack([build(0), build(1)]))
+
+
 def test_batched_sweeps_resume(tmp_path, solved):
     run = functools.partial(
         sweep, paying, batched="discount", discount=[0.5, 0.75], checkpoint=tmp_path / "file"

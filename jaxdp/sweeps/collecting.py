@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdp.models.validation import check_fits
 from jaxdp.solution import Status
-from jaxdp.sweeps.result import REPORTS, SweepResult
+from jaxdp.sweeps.result import REPORTS, SweepResult, labels_at
 
 # Some members' numbers, and one output's rows for them.
 Rows = tuple[np.ndarray, np.ndarray]
@@ -38,10 +38,6 @@ class Collection:
     def _index(self, number: int) -> tuple[int, ...]:
         return tuple(map(int, np.unravel_index(number, self._shape)))
 
-    def _parameters(self, number: int) -> dict[str, Any]:
-        places = zip(self.axes.items(), self._index(number), strict=True)
-        return {name: labels[place].item() for (name, labels), place in places}
-
     @property
     def only_errors(self) -> bool:
         return 0 < len(self._errors) == self.count
@@ -58,7 +54,8 @@ class Collection:
     def raise_if_all_failed(self) -> None:
         if self._first_error and len(self._errors) == self._size:
             number, error = self._first_error
-            error.add_note(f"Every member failed; this one had {self._parameters(number)}.")
+            parameters = labels_at(self.axes, self._index(number))
+            error.add_note(f"Every member failed; this one had {parameters}.")
             raise error
 
     def add_rows(self, name: str, members: np.ndarray, rows: np.ndarray) -> None:
@@ -66,17 +63,16 @@ class Collection:
             return
         if name in (*REPORTS, *self.axes):
             raise ValueError(f"the output {name!r} has the name of an axis or a report; rename one")
-        earlier = self._outputs.get(name, [])
-        if not earlier:
+        if not (earlier := self._outputs.get(name)):
             what = f"{name} for {self._size:,} members (summary= keeps less)"
             check_fits(what, self._size * math.prod(rows.shape[1:]) * rows.itemsize)
         elif _form(earlier[0][1]) != _form(rows):
+            parameters = labels_at(self.axes, self._index(members[0]))
             raise ValueError(
-                f"the output {name!r} is {_form(rows)} for {self._parameters(members[0])}, "
+                f"the output {name!r} is {_form(rows)} for {parameters}, "
                 f"but {_form(earlier[0][1])} for earlier members"
             )
-        earlier.append((members, rows))
-        self._outputs[name] = earlier
+        self._outputs.setdefault(name, []).append((members, rows))
 
     def add_reports(self, members: np.ndarray, reports: Mapping[str, np.ndarray]) -> None:
         """Finish members, after their rows: an interrupt in between then loses only work."""

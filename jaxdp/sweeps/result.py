@@ -2,12 +2,17 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jaxdp.models import display
 from jaxdp.runtime.failure import CAUSES
 from jaxdp.solution import Status
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
 
 #: What every member has beside its outputs. No axis or output may take these names.
 REPORTS = ("converged", "status", "error_bound", "iterations")
@@ -72,9 +77,8 @@ class SweepResult:
         return [self._failure(tuple(index)) for index in np.argwhere(~self.converged).tolist()]
 
     def _failure(self, index: tuple[int, ...]) -> Failure:
-        places = zip(self.axes.items(), index, strict=True)
-        parameters = {name: labels[place].item() for (name, labels), place in places}
-        return Failure(parameters, self.errors.get(index) or CAUSES[Status(self.status[index])])
+        reason = self.errors.get(index) or CAUSES[Status(self.status[index])]
+        return Failure(labels_at(self.axes, index), reason)
 
     def describe_failures(self, limit: int = 5) -> str:
         """How many members failed, and a line for each of the first ``limit``."""
@@ -113,7 +117,7 @@ class SweepResult:
             errors,
         )
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> "pd.DataFrame":
         """A table with a row for each member, and columns for parameters, outputs and reports.
 
         An output with axes of its own has an array in each cell; `to_xarray` spreads it out.
@@ -131,7 +135,7 @@ class SweepResult:
         columns["status"] = pd.Categorical.from_codes(columns["status"], [s.name for s in Status])
         return pd.DataFrame(columns)
 
-    def to_xarray(self) -> Any:
+    def to_xarray(self) -> "xr.Dataset":
         """A ``Dataset`` of the outputs and reports, whose coordinates are the parameters."""
         import xarray as xr
 
@@ -180,12 +184,14 @@ class SweepResult:
         return f"SweepResult({axes}outputs={list(self.outputs)}, converged={count})"
 
     def _repr_html_(self) -> str:
-        from jaxdp.models import display  # only notebooks need it
-
         facts = {f"axis {name}": display.listed(x.tolist()) for name, x in self.axes.items()}
         facts |= {f"output {name}": f"shape {x.shape}" for name, x in self.outputs.items()}
         facts["converged"] = f"{self.converged.sum():,} of {self.status.size:,}"
         return display.card("SweepResult", facts)
+
+
+def labels_at(axes: Mapping[str, np.ndarray], index: tuple[int, ...]) -> dict[str, Any]:
+    return {name: axes[name].item(place) for name, place in zip(axes, index, strict=True)}
 
 
 def pack_named(kind: str, named: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -10,11 +10,9 @@ from jaxdp.models import MDP
 from jaxdp.runtime.watch import Deadline, ProgressBar
 from jaxdp.solution import Solution
 from jaxdp.solvers.adaptive import solve
-from jaxdp.sweeps.building import pieces
-from jaxdp.sweeps.chunks import Chunker, Piece
+from jaxdp.sweeps.chunks import Chunker, Piece, pieces
 from jaxdp.sweeps.collecting import Collection
 from jaxdp.sweeps.grid import Grid
-from jaxdp.sweeps.recalling import solver_digest
 from jaxdp.sweeps.result import SweepResult
 from jaxdp.sweeps.resuming import Journal
 from jaxdp.sweeps.worker import Worker, check_call
@@ -83,8 +81,7 @@ def sweep(
 
     journal = solutions = None
     if checkpoint is not None:
-        recognised = solver_digest(solver, options)
-        journal = Journal(checkpoint, checkpoint_tag, recognised, options, collection)
+        journal = Journal(checkpoint, checkpoint_tag, solver, options, collection)
         worker.solutions = solutions = journal.solutions
 
     def finish(chunk: list[Piece]) -> None:

@@ -15,8 +15,8 @@ from jaxdp.solution import Solution, Status
 from jaxdp.sweeps.chunks import Piece, joined
 from jaxdp.sweeps.collecting import Collection, Fields
 from jaxdp.sweeps.grid import Grid
-from jaxdp.sweeps.recalling import Solutions
 from jaxdp.sweeps.result import REPORTS
+from jaxdp.sweeps.resuming import Solutions
 
 # Raised by a solver or summary for a whole first chunk, these are slips in the code.
 _MISTAKES = NameError, AttributeError, TypeError, ImportError
@@ -29,7 +29,7 @@ def _signature(function: Callable) -> inspect.Signature:
         return inspect.signature(lambda *arguments, **keywords: None)
 
 
-def check_call(name: str, function: Any, /, *arguments: Any, **keywords: Any) -> None:
+def check_call(name: str, function: object, /, *arguments: Any, **keywords: Any) -> None:
     if not callable(function):
         raise TypeError(f"{name} must be a function, not {type(function).__name__}")
     try:
@@ -50,7 +50,7 @@ def _accepts(function: Callable, keyword: str) -> bool:
     return True
 
 
-def _named_by(summary: Any, parameters: Iterable[str]) -> list[str]:
+def _named_by(summary: Callable, parameters: Iterable[str]) -> list[str]:
     """The parameters that ``summary`` takes after the solution."""
     named = []
     if callable(summary):
@@ -171,7 +171,7 @@ class Worker:
             self._collection.add_rows(name, *map(np.array, zip(*column, strict=True)))
 
 
-def _outputs(returned: Any) -> list[tuple[str, np.ndarray]]:
+def _outputs(returned: object) -> list[tuple[str, np.ndarray]]:
     named = returned.items() if isinstance(returned, Mapping) else [("summary", returned)]
     outputs = [(str(name), np.asarray(value)) for name, value in named]
     for name, output in outputs:
