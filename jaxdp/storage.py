@@ -1,10 +1,9 @@
 """Models, experience and results as ``.npz`` files. docs/files.md describes the format."""
 
-import dataclasses
-import functools
 import importlib
 import json
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from jaxdp import archive
 from jaxdp.analysis.constrained import ConstrainedSolution
 from jaxdp.arrays import is_traced
-from jaxdp.learning import Experience
+from jaxdp.learning import EstimatedMDP, Experience
 from jaxdp.models import MDP, DenseMDP, SparseMDP, TableMDP
 from jaxdp.models.labels import Labels
 from jaxdp.models.rates import RateMDP
@@ -26,7 +25,7 @@ _OPTIONS = "episodic", "reward_per", "minimize"
 _WORST = "worst_case_"
 
 
-def save(path: archive.PathLike, item: Any) -> None:
+def save(path: archive.PathLike, item: object) -> None:
     """Write a model of tables or rates, a solution, an `Experience` or a `SweepResult`.
 
     Dtypes and labels are kept. The path is used as given, with no suffix added. A failed write
@@ -48,9 +47,9 @@ def save(path: archive.PathLike, item: Any) -> None:
     archive.write(path, *_pack(item))
 
 
-def _pack(item: Any) -> tuple[str, Entries]:
+def _pack(item: object) -> tuple[str, Entries]:
     for kind, (cls, pack, _) in _KINDS.items():
-        if isinstance(item, cls):
+        if isinstance(item, cls) and not isinstance(item, EstimatedMDP):
             return kind, pack(item)
     hint = "; store this model's tables with .to_sparse()" if hasattr(item, "to_sparse") else ""
     raise TypeError(f"save takes one of {', '.join(_KINDS)}, not {type(item).__name__}{hint}")
@@ -83,25 +82,20 @@ def load(path: archive.PathLike) -> Any:
 
 
 def _pack_model(model: TableMDP | RateMDP) -> Entries:
-    return _present(model.contents()) | _pack_labels(model.labels)
+    return _with_labels(model.contents(), model.labels)
 
 
-def _model_unpacker(build: Callable[[Entries], MDP]) -> Callable[[Entries], MDP]:
-    def unpack(entries: Entries) -> MDP:
-        labels = _pop_labels(entries)
-        options = {name: entries[name].item() for name in _OPTIONS if name in entries}
-        return build(entries | options).with_labels(labels)
-
-    return unpack
+def _unpack_model(build: Callable[[Entries], MDP], entries: Entries) -> MDP:
+    labels = _pop_labels(entries)
+    options = {name: entries[name].item() for name in _OPTIONS if name in entries}
+    return build(entries | options).with_labels(labels)
 
 
 def _pack_solution(solution: Solution | ConstrainedSolution) -> Entries:
-    fields = {field.name: getattr(solution, field.name) for field in dataclasses.fields(solution)}
-    labels = fields.pop("labels")
-    return _present(fields) | _pack_labels(labels)
+    return _with_labels(vars(solution) | {"labels": None}, solution.labels)
 
 
-def _unpack_solution(entries: Entries, cls: Callable[..., Any] = Solution) -> Any:
+def _unpack_solution(cls: Callable[..., Any], entries: Entries) -> Any:
     labels = _pop_labels(entries)
     return cls(**entries, labels=labels)
 
@@ -117,58 +111,53 @@ def _pack_robust(solution: RobustSolution) -> Entries:
 def _unpack_robust(entries: Entries) -> RobustSolution:
     model = {x.removeprefix(_WORST): entries.pop(x) for x in [*entries] if x.startswith(_WORST)}
     worst_case = _KINDS[str(model.pop("kind"))][2](model) if model else None
-    return _unpack_solution(entries | {"worst_case": worst_case}, RobustSolution)
+    return _unpack_solution(RobustSolution, entries | {"worst_case": worst_case})
 
 
 def _pack_experience(experience: Experience) -> Entries:
-    return experience.to_arrays() | _pack_labels(experience.labels)
+    return _with_labels(experience.to_arrays(), experience.labels)
 
 
 def _unpack_experience(entries: Entries) -> Experience:
     return Experience.from_arrays(entries, _pop_labels(entries))
 
 
-def _present(fields: Entries) -> Entries:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _pack_labels(labels: Labels | None) -> Entries:
-    if labels is None:
-        return {}
-    entries = {"state_labels": _to_json(labels.states), "action_labels": _to_json(labels.actions)}
-    if not labels.masks:
-        return entries
-    return entries | {"mask_names": _to_json(labels.masks), "masks": [*labels.masks.values()]}
+def _with_labels(fields: Entries, labels: Labels | None) -> Entries:
+    """The fields that are not None, and the labels."""
+    entries = {name: value for name, value in fields.items() if value is not None}
+    if labels:
+        entries.update(state_labels=_to_json(labels.states), action_labels=_to_json(labels.actions))
+    if labels and labels.masks:
+        entries.update(mask_names=_to_json(labels.masks), masks=[*labels.masks.values()])
+    return entries
 
 
 def _pop_labels(entries: Entries) -> Labels | None:
     if "state_labels" not in entries:
         return None
     states, actions = (_from_json(entries.pop(f"{axis}_labels")) for axis in ("state", "action"))
-    if "masks" not in entries:
-        return Labels(states, actions)
-    names: list[Any] = _from_json(entries.pop("mask_names"))
-    return Labels(states, actions, dict(zip(names, entries.pop("masks"), strict=True)))
+    names: list[Any] = _from_json(entries.pop("mask_names")) if "masks" in entries else []
+    return Labels(states, actions, dict(zip(names, entries.pop("masks", ()), strict=True)))
 
 
 _KINDS: dict[str, tuple[type, Callable[[Any], Entries], Callable[[Entries], Any]]] = {
-    "DenseMDP": (DenseMDP, _pack_model, _model_unpacker(lambda given: DenseMDP(**given))),
-    "SparseMDP": (TableMDP, _pack_model, _model_unpacker(SparseMDP.from_contents)),
-    "RateMDP": (RateMDP, _pack_model, _model_unpacker(RateMDP.from_contents)),
+    "DenseMDP": (DenseMDP, _pack_model, partial(_unpack_model, lambda given: DenseMDP(**given))),
+    "SparseMDP": (TableMDP, _pack_model, partial(_unpack_model, SparseMDP.from_contents)),
+    "RateMDP": (RateMDP, _pack_model, partial(_unpack_model, RateMDP.from_contents)),
     "Experience": (Experience, _pack_experience, _unpack_experience),
     "ConstrainedSolution": (
         ConstrainedSolution,
         _pack_solution,
-        functools.partial(_unpack_solution, cls=ConstrainedSolution),
+        partial(_unpack_solution, ConstrainedSolution),
     ),
     "RobustSolution": (RobustSolution, _pack_robust, _unpack_robust),
-    "Solution": (Solution, _pack_solution, _unpack_solution),
+    "Solution": (Solution, _pack_solution, partial(_unpack_solution, Solution)),
     "SweepResult": (SweepResult, SweepResult.to_arrays, SweepResult.from_arrays),
 }
 
 
 def _to_json(labels: Iterable[Hashable]) -> bytes:
-    return json.dumps(list(map(_encode, labels))).encode()
+    return json.dumps(list(labels), default=_encode).encode()
 
 
 def _from_json(text: np.ndarray) -> list[Hashable]:
@@ -178,6 +167,7 @@ def _from_json(text: np.ndarray) -> list[Hashable]:
 # Labels that JSON lacks are stored as {type name: the arguments that rebuild it}.
 _ARGUMENTS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
     "builtins.bytes": lambda x: (tuple(x),),
+    "builtins.frozenset": lambda x: (tuple(x),),
     "decimal.Decimal": lambda x: (str(x),),
     "datetime.date": lambda x: (x.isoformat(),),
     "datetime.time": lambda x: (x.isoformat(),),
@@ -191,19 +181,16 @@ _ARGUMENTS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
 
 
 def _encode(label: Any) -> Any:
-    if isinstance(label, np.number | np.bool_):
-        label = label.item()
-    if label is None or isinstance(label, str | int | float):
-        return label
-    if isinstance(label, tuple):
-        return list(map(_encode, label))
+    """What stands in JSON for a label that it lacks."""
+    if isinstance(label, np.integer | np.floating | np.bool_):
+        return label.item()
     name = f"{type(label).__module__.partition('.')[0]}.{type(label).__name__}"
     if name not in _ARGUMENTS:
         raise TypeError(
             f"the label {label!r} cannot be saved without pickling; use text, numbers, dates or "
             "tuples of them"
         )
-    return {name: _encode(_ARGUMENTS[name](label))}
+    return {name: _ARGUMENTS[name](label)}
 
 
 def _decode(label: Any) -> Any:

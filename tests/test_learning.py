@@ -56,6 +56,15 @@ def test_untried_actions_are_forbidden_where_another_was_tried():
         estimate_mdp(**RECORDS, **SIZES, untried="allow")
 
 
+def test_an_estimate_is_a_table_like_any_other(tmp_path):
+    estimate = estimate_mdp(**RECORDS, **SIZES, terminal=[0, 0, 1]).replace(discount=0.5)
+    # A terminal state needs no entry in a policy. v(1) = -1 / (1 - γ), and v(0) = 3 + γ v(1) / 2.
+    values = jaxdp.evaluate_policy(estimate, {0: 0, 1: 1}, method="iterative").values
+    np.testing.assert_allclose(values, [2.5, -2, 0], atol=1e-6)
+    with pytest.raises(TypeError, match="to_sparse"):
+        jaxdp.save(tmp_path / "file", estimate)
+
+
 def test_a_bonus_lowers_a_cost():
     counts = Experience(1, 3, minimize=True).add(0, [0, 1], [5.0, 2.0], 0)
     solution = jaxdp.solve(counts.to_mdp(0.9, bonus=1.0))

@@ -85,6 +85,7 @@ def test_labels_keep_their_types(path):
         [True, None, "NaN"],
         ["", "é\0", b"\xff"],
         [(1, ("a", 2.0)), (), decimal.Decimal("1.10")],
+        [frozenset({(2, "b")}), frozenset(), frozenset({1, 2})],
         [datetime.date(2020, 1, 2), datetime.datetime(2020, 1, 2, 3), datetime.timedelta(1, 2)],
         [pd.Timestamp("2020-01-02"), pd.Period("2020Q1"), pd.Interval(0.5, 1.0)],
     ]

@@ -4,9 +4,8 @@ from jaxdp.learning.confidence import solve_with_confidence
 from jaxdp.learning.estimated import EstimatedMDP
 from jaxdp.learning.experience import Experience, estimate_mdp
 from jaxdp.learning.exploration import Boltzmann, CountBonus, EpsilonGreedy, Exploration, Greedy
-from jaxdp.learning.history import Learned
 from jaxdp.learning.live import learn_live
-from jaxdp.learning.loop import learn
+from jaxdp.learning.loop import Learned, learn
 
 __all__ = [
     "Boltzmann",

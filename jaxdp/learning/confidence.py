@@ -1,8 +1,9 @@
 """From a log to a policy whose value is guaranteed with a stated confidence."""
 
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
+from scipy import sparse
 
 from jaxdp.arrays import ArrayLike
 from jaxdp.learning.experience import Experience, checked_confidence, log_rarity
@@ -21,8 +22,8 @@ def solve_with_confidence(
     reward_spread: float | None = None,
     max_outcomes: int | None = None,
     episodic: bool = True,
-    feasible: Any = None,
-    terminal: Any = None,
+    feasible: ArrayLike | None = None,
+    terminal: ArrayLike | None = None,
     **options: Unpack[Options],
 ) -> RobustSolution:
     """The best policy against every model that the log cannot rule out.
@@ -68,14 +69,14 @@ def solve_with_confidence(
     margin = spread * np.sqrt(log_rarity(visits, risk) / (2 * np.maximum(visits, 1)))
     margin = np.where(visits > 0, margin, np.inf)
     rewards = (means + margin if experience.minimize else means - margin).clip(low, high)
-    masks = {"feasible": feasible, "terminal": terminal}
     model = SparseMDP.from_listing(
         _frequencies(experience),
         rewards,
         discount,
+        feasible=feasible,
+        terminal=terminal,
         episodic=episodic,
         minimize=experience.minimize,
-        **masks,
     )
     radii = experience.l1_radii(1 - risk, max_outcomes=max_outcomes)
     radii = radii[(None,) * len(model.batch_shape)]
@@ -86,8 +87,6 @@ def solve_with_confidence(
 
 def _frequencies(experience: Experience) -> Listing:
     """A pair that was never tried leads to state 0, from where its radius reaches every row."""
-    from scipy import sparse  # slow to import
-
     visits, counts = experience.visits.ravel(), experience.transitions
     untried = np.flatnonzero(visits == 0)
     counts += sparse.csr_array((np.ones_like(untried), (untried, 0 * untried)), counts.shape)

@@ -4,8 +4,9 @@ import copy
 from typing import Any, Literal, Self
 
 import numpy as np
+from scipy.sparse import csr_array
 
-from jaxdp.arrays import as_array, float_dtype, is_traced
+from jaxdp.arrays import ArrayLike, as_array, float_dtype, is_traced
 from jaxdp.learning.estimated import EstimatedMDP
 from jaxdp.learning.records import read_records
 from jaxdp.models.labels import Labels
@@ -50,13 +51,18 @@ class Experience:
         self.labels = labels
         pairs = self.num_states * self.num_actions
         check_fits(f"counts for {pairs:,} states and actions", 64 * pairs)
-        self._transitions = _csr_array((pairs, self.num_states), dtype=np.int64)
+        self._transitions = csr_array((pairs, self.num_states), dtype=np.int64)
         self._endings = np.zeros(pairs, np.int64)
         self._reward_sums = np.zeros(pairs)
         self._dtype: np.dtype | None = None
 
     def add(
-        self, states: Any, actions: Any, rewards: Any, next_states: Any, ended: Any = False
+        self,
+        states: ArrayLike,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        next_states: ArrayLike,
+        ended: ArrayLike = False,
     ) -> Self:
         """These counts and some more records: arrays ``[n]``, or scalars that all records share.
 
@@ -71,7 +77,7 @@ class Experience:
         shape, going_on = self._transitions.shape, ~new.ended
         places = new.pairs[going_on], new.next_states[going_on]
         return self._plus(
-            _csr_array((np.ones(len(places[0]), np.int64), places), shape),
+            csr_array((np.ones(len(places[0]), np.int64), places), shape),
             np.bincount(new.pairs[new.ended], minlength=shape[0]),
             np.bincount(new.pairs, new.rewards, shape[0]),
             float_dtype(new.rewards),
@@ -87,7 +93,11 @@ class Experience:
         return self._plus(other._transitions, other._endings, other._reward_sums, other._dtype)
 
     def _plus(
-        self, transitions: Any, endings: np.ndarray, reward_sums: np.ndarray, dtype: np.dtype | None
+        self,
+        transitions: csr_array,
+        endings: np.ndarray,
+        reward_sums: np.ndarray,
+        dtype: np.dtype | None,
     ) -> Self:
         total = copy.copy(self)
         total._transitions = self._transitions + transitions
@@ -111,7 +121,7 @@ class Experience:
         return self._by_pair(self._endings).copy()
 
     @property
-    def transitions(self) -> Any:
+    def transitions(self) -> csr_array:
         """``(S·A, S)``: how often row ``s·A + a`` led to each state, and the episode went on."""
         return self._transitions.copy()
 
@@ -141,12 +151,12 @@ class Experience:
 
     def to_mdp(
         self,
-        discount: Any,
+        discount: ArrayLike,
         *,
         smoothing: float = 0.0,
-        feasible: Any = None,
-        terminal: Any = None,
-        bonus: Any = 0.0,
+        feasible: ArrayLike | None = None,
+        terminal: ArrayLike | None = None,
+        bonus: ArrayLike = 0.0,
         untried: Untried = "forbid",
     ) -> EstimatedMDP:
         """The maximum-likelihood model: P(t | s, a) = n(s, a, t) / n(s, a), with the mean rewards.
@@ -165,9 +175,8 @@ class Experience:
             raise ValueError(f"untried must be 'forbid' or 'uniform', not {untried!r}")
         smoothing, shape = checked_smoothing(smoothing), (self.num_states, self.num_actions)
         dtype, visits = np.dtype(np.float64) if self._dtype is None else self._dtype, self.visits
-        rewards = self.mean_rewards
         bonus = _table("bonus", bonus, shape) if np.ndim(bonus) else as_array("bonus", bonus)
-        rewards = rewards - bonus if self.minimize else rewards + bonus
+        rewards = self.mean_rewards + (-1.0 if self.minimize else 1.0) * bonus
         labels = self.labels
         states, actions = (labels.states, labels.actions) if labels else map(range, shape)
         if index := first(~np.isfinite(rewards)):
@@ -184,23 +193,22 @@ class Experience:
                     f"state {states[index[0]]!r} has no feasible action; allow one, or pass the "
                     "mask terminal=~feasible.any(1) if episodes end in such states"
                 )
-        if untried == "forbid" and not visits.all():
-            allowed = True if feasible is None else feasible
+        allowed = True if feasible is None else feasible
+        if untried == "forbid":
             tried = (visits > 0) & allowed
-            feasible = np.where(tried.any(1, keepdims=True), tried, allowed)
+            allowed = np.where(tried.any(1, keepdims=True), tried, allowed)
         lengths = self._by_pair(np.diff(self._transitions.indptr))
         model = EstimatedMDP._from_counts(
             _count_rows(self._transitions, lengths, dtype),
-            visits,
-            self._by_pair(self._endings),
-            rewards.astype(dtype),
-            feasible,
-            terminal,
-            smoothing,
             int(lengths.max()),
+            visits,
+            self.endings,
+            np.where(allowed, rewards, np.inf if self.minimize else -np.inf).astype(dtype),
+            discount,
+            smoothing,
+            terminal,
             self.minimize,
         )
-        model._set_discount(discount, dtype, {})
         return model.with_labels(self.labels)
 
     def to_arrays(self) -> dict[str, Any]:
@@ -225,7 +233,7 @@ class Experience:
             raise ValueError("its counts must be integers of at least 0")
         states, actions, reached = _table("transitions", arrays["transitions"], (len(counts), 3)).T
         seen = read_records(num_states, num_actions, states, actions, 0, reached, False)
-        transitions = _csr_array((counts, (seen.pairs, reached)), empty._transitions.shape)
+        transitions = csr_array((counts, (seen.pairs, reached)), empty._transitions.shape)
         dtype = float_dtype(np.zeros(0, str(arrays["dtype"]))) if "dtype" in arrays else None
         return empty._plus(transitions, endings.ravel(), sums.ravel(), dtype)
 
@@ -235,18 +243,18 @@ class Experience:
 
 
 def estimate_mdp(
-    states: Any,
-    actions: Any,
-    rewards: Any,
-    next_states: Any,
-    ended: Any = False,
+    states: ArrayLike,
+    actions: ArrayLike,
+    rewards: ArrayLike,
+    next_states: ArrayLike,
+    ended: ArrayLike = False,
     *,
     num_states: int,
     num_actions: int,
-    discount: Any,
+    discount: ArrayLike,
     smoothing: float = 0.0,
-    feasible: Any = None,
-    terminal: Any = None,
+    feasible: ArrayLike | None = None,
+    terminal: ArrayLike | None = None,
     untried: Untried = "forbid",
     minimize: bool = False,
 ) -> EstimatedMDP:
@@ -271,7 +279,7 @@ def estimate_mdp(
     )
 
 
-def checked_confidence(confidence: Any) -> float:
+def checked_confidence(confidence: float) -> float:
     if is_traced(confidence) or np.ndim(confidence) or not 0 < confidence < 1:
         raise ValueError(f"confidence must be one number between 0 and 1, not {confidence}")
     return float(confidence)
@@ -285,26 +293,20 @@ def log_rarity(visits: np.ndarray, risk: float) -> np.ndarray:
     return np.log(visits.size / risk * np.maximum(visits, 1) * (visits + 1.0))
 
 
-def checked_smoothing(smoothing: Any) -> float:
+def checked_smoothing(smoothing: float) -> float:
     if is_traced(smoothing) or np.ndim(smoothing) or not 0 <= smoothing < np.inf:
         raise ValueError(f"smoothing must be one finite number of at least 0, not {smoothing}")
     return float(smoothing)
 
 
-def _table(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _table(name: str, value: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     array = np.asarray(as_array(name, value))
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}, but must have shape {shape}")
     return array
 
 
-def _csr_array(*arguments: Any, **keywords: Any) -> Any:
-    from scipy import sparse  # slow to import
-
-    return sparse.csr_array(*arguments, **keywords)
-
-
-def _count_rows(counts: Any, lengths: np.ndarray, dtype: Any) -> Transitions:
+def _count_rows(counts: csr_array, lengths: np.ndarray, dtype: np.dtype) -> Transitions:
     """Rows have a power of two of places, so that growing counts seldom cause a compilation."""
     pairs, successors = np.arange(lengths.size), counts.indices.astype(np.int32)
     listing = Listing(lengths.shape, pairs, lengths.ravel(), successors, counts.data.astype(dtype))

@@ -1,35 +1,23 @@
 """Rules for choosing actions while the model is still uncertain."""
 
-import dataclasses
-from typing import Any, Self
+from types import ModuleType
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdp.arrays import Array, as_array, is_traced, namespace
+from jaxdp.arrays import Array, ArrayLike, as_array, is_traced, namespace
+from jaxdp.axes import pytree
 from jaxdp.models.validation import as_mask, describe_member, first
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Exploration:
     """The greedy rule, on which the others build. Ties are broken at random.
 
     A rule is a pytree of its parameters, and a parameter that is an array gives a batch. Its
     methods compute with NumPy on NumPy arrays and with JAX on JAX's.
     """
-
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
-
-    def _flatten(self) -> tuple[list[Any], None]:
-        return [getattr(self, field.name) for field in dataclasses.fields(self)], None
-
-    @classmethod
-    def _unflatten(cls, _: None, parameters: Any) -> Self:
-        rule = object.__new__(cls)
-        names = [field.name for field in dataclasses.fields(cls)]
-        rule.__dict__.update(zip(names, parameters, strict=True))
-        return rule
 
     def _check(self, name: str, low: float, high: float, *, above: bool = False) -> None:
         value = as_array(name, getattr(self, name))
@@ -46,7 +34,9 @@ class Exploration:
             value = np.array(value, float) if value.ndim else float(value)
         self.__dict__[name] = value
 
-    def probabilities(self, q_values: Any, step: Any = 0, feasible: Any = None) -> Array:
+    def probabilities(
+        self, q_values: ArrayLike, step: Any = 0, feasible: ArrayLike | None = None
+    ) -> Array:
         """``[..., A] -> [..., A]``: the chance of each action, after ``step`` steps of learning.
 
         An action has chance 0 if its value is -inf or the mask ``feasible[..., A]`` forbids it.
@@ -63,7 +53,7 @@ class Exploration:
             raise ValueError(fault + where)
         return self._weigh(xp, 1.0 * (q_values - best), step)
 
-    def _weigh(self, xp: Any, advantages: Array, step: Any) -> Array:
+    def _weigh(self, xp: ModuleType, advantages: Array, step: Any) -> Array:
         return _evenly(advantages == 0, advantages.dtype)
 
     def bonus(self, visits: Array) -> Array:
@@ -71,13 +61,13 @@ class Exploration:
         return 0 * visits
 
 
-def checked_rule(exploration: Any) -> Exploration:
+def checked_rule(exploration: object) -> Exploration:
     if not isinstance(exploration, Exploration):
         raise TypeError(f"exploration must be a rule like EpsilonGreedy(0.1), not {exploration!r}")
     return exploration
 
 
-def _evenly(chosen: Array, dtype: Any) -> Array:
+def _evenly(chosen: Array, dtype: np.dtype) -> Array:
     weights = chosen.astype(dtype)
     return weights / weights.sum(-1, keepdims=True)
 
@@ -86,12 +76,12 @@ def _with_axes(parameter: Any, count: int) -> Any:
     return parameter[(..., *(None,) * count)] if np.ndim(parameter) else parameter
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Greedy(Exploration):
     """No exploration: always an action that looks best."""
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class EpsilonGreedy(Exploration):
     """With probability ε any feasible action, and otherwise one that looks best.
 
@@ -107,14 +97,14 @@ class EpsilonGreedy(Exploration):
         self._check("half_life", 0, np.inf, above=True)
         self._check("final", 0, 1)
 
-    def _weigh(self, xp: Any, advantages: Array, step: Any) -> Array:
+    def _weigh(self, xp: ModuleType, advantages: Array, step: Any) -> Array:
         epsilon = self.final + (self.epsilon - self.final) * 2.0 ** (-step / self.half_life)
         epsilon = _with_axes(epsilon, 1)
         anything = _evenly(advantages != -np.inf, advantages.dtype)
         return epsilon * anything + (1 - epsilon) * super()._weigh(xp, advantages, step)
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Boltzmann(Exploration):
     """Each feasible action with a chance proportional to exp(Q / ``temperature``)."""
 
@@ -123,13 +113,13 @@ class Boltzmann(Exploration):
     def __post_init__(self) -> None:
         self._check("temperature", 0, np.inf, above=True)
 
-    def _weigh(self, xp: Any, advantages: Array, step: Any) -> Array:
+    def _weigh(self, xp: ModuleType, advantages: Array, step: Any) -> Array:
         allowed = advantages != -np.inf
         scaled = xp.where(allowed, advantages, 0) / _with_axes(self.temperature, 1)
         return _evenly(allowed * xp.exp(scaled), scaled.dtype)
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class CountBonus(Exploration):
     """Greedy in a model that pays ``scale / sqrt(1 + n)`` extra for a pair tried n times.
 
@@ -145,25 +135,27 @@ class CountBonus(Exploration):
         return _with_axes(self.scale, 2) / (1 + visits) ** 0.5
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class _OneOf(Exploration):
     """``rules[which]``, so that unlike rules can be members of one batch."""
 
-    which: Any
+    which: Array
     rules: tuple[Exploration, ...]
 
     def _select(self, options: list[Array]) -> Array:
         chosen = [self.which == number for number in range(len(options))]
         return namespace(*chosen, *options).select(chosen, options)
 
-    def probabilities(self, q_values: Any, step: Any = 0, feasible: Any = None) -> Array:
+    def probabilities(
+        self, q_values: ArrayLike, step: Any = 0, feasible: ArrayLike | None = None
+    ) -> Array:
         return self._select([rule.probabilities(q_values, step, feasible) for rule in self.rules])
 
     def bonus(self, visits: Array) -> Array:
         return self._select([rule.bonus(visits) for rule in self.rules])
 
 
-def as_one_rule(exploration: Any) -> Exploration:
+def as_one_rule(exploration: object) -> Exploration:
     """A rule, or a list of rules as one more batch axis."""
     if not isinstance(exploration, list | tuple):
         return checked_rule(exploration)

@@ -1,21 +1,24 @@
 """Model-based learning in a live Gymnasium environment."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxdp.arrays import Array, ArrayLike
 from jaxdp.learning.experience import Experience
 from jaxdp.learning.exploration import EpsilonGreedy, Exploration, checked_rule
-from jaxdp.learning.history import Learned
-from jaxdp.learning.loop import Planner
+from jaxdp.learning.loop import Learned, Planner
 from jaxdp.solution import Solution
 from jaxdp.solvers.adaptive import solve
 from jaxdp.solvers.arguments import static_count
 from jaxdp.solvers.operators import q_values
 
+if TYPE_CHECKING:
+    import gymnasium
+
 
 def learn_live(
-    env: Any,
+    env: "gymnasium.Env",
     discount: float,
     *,
     steps: int,
@@ -23,7 +26,7 @@ def learn_live(
     replan_every: int = 100,
     planner: Planner = solve,
     smoothing: float = 0.0,
-    feasible: Any = None,
+    feasible: ArrayLike | None = None,
     experience: Experience | None = None,
     seed: int = 0,
 ) -> Learned:
@@ -55,7 +58,7 @@ def learn_live(
     if any(map(np.ndim, (discount, *vars(checked_rule(exploration)).values()))):
         raise ValueError("one environment takes one discount and one exploration rule, not a batch")
 
-    def plan(counts: Experience, values: Any, exploring: bool) -> tuple[Solution, np.ndarray]:
+    def plan(counts: Experience, values: Array, exploring: bool) -> tuple[Solution, np.ndarray]:
         bonus = exploration.bonus(counts.visits) if exploring else 0.0
         estimate = counts.to_mdp(
             discount, smoothing=smoothing, feasible=feasible, bonus=bonus, untried="uniform"

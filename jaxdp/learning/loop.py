@@ -1,5 +1,6 @@
 """Model-based learning against a jaxdp model, as one compiled program."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,12 +11,11 @@ from jax import lax
 
 from jaxdp.analysis.arguments import as_key, is_sound, read_seed, read_start, start_axes
 from jaxdp.analysis.sampling import Simulator, draw_starts, draw_uniforms
-from jaxdp.arrays import Array, as_array, is_traced
+from jaxdp.arrays import Array, ArrayLike, as_array, is_traced
 from jaxdp.axes import axes, pytree, static
 from jaxdp.learning.estimated import EstimatedMDP
-from jaxdp.learning.experience import checked_smoothing
+from jaxdp.learning.experience import Experience, checked_smoothing
 from jaxdp.learning.exploration import EpsilonGreedy, Exploration, as_one_rule
-from jaxdp.learning.history import Learned
 from jaxdp.learning.slots import Slots
 from jaxdp.models.base import MDP
 from jaxdp.models.validation import check_fits, describe_member, first
@@ -30,6 +30,32 @@ from jaxdp.transitions.sampling import NOWHERE, draw_once
 
 Planner = Callable[..., Solution]
 
+_STARTS_AT_END = -1
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Learned:
+    """Learning curves with one entry for each of R rounds, and the final plan.
+
+    Attributes:
+        steps: ``[..., R]``, the steps taken by the end of each round.
+        mean_rewards: ``[..., R]``, the reward per step in each round, without any bonus.
+        episodes: ``[..., R]``, the episodes that finished or were cut off in each round.
+        policy: ``[..., S]``, optimal in the final estimate, without any bonus.
+        values: ``[..., S]``, its values in that estimate.
+        visits: ``[..., S, A]``, how often each pair was tried.
+        experience: the counts, from `learn_live`.
+    """
+
+    steps: Array
+    mean_rewards: Array
+    episodes: Array
+    policy: Array
+    values: Array
+    visits: Array
+    experience: Experience | None = dataclasses.field(default=None, metadata={"static": True})
+
 
 def learn(
     mdp: MDP,
@@ -41,7 +67,7 @@ def learn(
     planner: Planner = solve,
     smoothing: float = 0.0,
     episode_steps: int | None = None,
-    seed: Any = 0,
+    seed: ArrayLike = 0,
 ) -> Learned:
     """Act in ``mdp``, update an estimate of it, solve that from the last values, and repeat.
 
@@ -88,9 +114,6 @@ def learn(
     if not is_traced(status) and (index := first(np.asarray(status) != 0)) is not None:
         raise _failure(learned, index, int(status[index]))
     return learned
-
-
-_STARTS_AT_END = -1
 
 
 def _failure(learned: Learned, index: tuple[int, ...], status: int) -> Exception:
@@ -162,20 +185,20 @@ class _Learning:
             bonus = jnp.where(final, 0, exploration.bonus(tally.visits.astype(dtype)))
             estimate = EstimatedMDP._from_counts(
                 slots.rows(tally.counts.astype(dtype)),
+                slots.longest_row,
                 tally.visits,
                 tally.endings,
-                tally.rewards + bonus,
-                feasible,
-                None,
+                jnp.where(feasible, tally.rewards + bonus, -np.inf),
+                mdp._discount,
                 self.smoothing,
-                slots.longest_row,
-            )
-            estimate._adopt_discount(mdp)
+            )._with_discount_of(mdp)
             solution = self.planner(estimate, initial_values=plan.values)
             failed = (plan.status == 0) & ~jnp.isfinite(solution.values).all()
             cause = jnp.where(solution.status == 0, np.int32(Status.INVALID), solution.status)
             return _Plan(
-                estimate._table.lookahead(solution.values, estimate._discount),
+                estimate.process().map_blocks(
+                    lambda x: x.lookahead(solution.values, mdp._discount)
+                ),
                 solution.values,
                 solution.policy if solution.policy.ndim == 1 else fused_argmax(solution.policy)[1],
                 jnp.where(failed, cause, plan.status).astype(np.int32),

@@ -1,10 +1,10 @@
 """Checking logged (state, action, reward, next state, ended) records."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxdp.arrays import as_array, is_traced
+from jaxdp.arrays import ArrayLike, as_array, is_traced
 from jaxdp.models.normalise import is_state
 
 _FIELDS = ("states", "actions", "rewards", "next_states", "ended")
@@ -17,7 +17,7 @@ class Records(NamedTuple):
     ended: np.ndarray
 
 
-def read_records(num_states: int, num_actions: int, *fields: Any) -> Records:
+def read_records(num_states: int, num_actions: int, *fields: ArrayLike) -> Records:
     if is_traced(fields):
         raise TypeError("records must be concrete, because they decide the shapes of the model")
     arrays = [np.asarray(as_array(*named)) for named in zip(_FIELDS, fields, strict=True)]
