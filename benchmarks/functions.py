@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -102,7 +103,7 @@ QUESTIONS = {
     "value_iteration": _values_by(jaxdp.value_iteration, BOTH, _quantecon("mpi", k=0)),
     "policy_iteration": _values_by(jaxdp.policy_iteration, DENSE, _quantecon("pi")),
     "modified_policy_iteration": _values_by(
-        jaxdp.modified_policy_iteration, SPARSE, _quantecon("mpi", k=5)
+        partial(jaxdp.modified_policy_iteration, sweeps=5), SPARSE, _quantecon("mpi", k=5)
     ),
     "q_value_iteration": _values_by(jaxdp.q_value_iteration),
     "async_value_iteration": _values_by(jaxdp.async_value_iteration, DENSE),

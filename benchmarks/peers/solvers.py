@@ -76,43 +76,15 @@ def mdpsolver(lists: dict, case: Case, method: str, k: int = 100, threads: bool 
     return solve
 
 
-def mdpax_problem(case: Case) -> Any:
+def mdpax_inventory(case: Case) -> Any:
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    from mdpax.core.problem import Problem
     from mdpax.problems import DeMoorSingleProductPerishable
 
-    if case.inventory is not None:
-        names = {"life": "max_useful_life", "issue": "issue_policy"}
-        names |= {"max_order": "max_order_quantity", "demand_mean": "demand_gamma_mean"}
-        return DeMoorSingleProductPerishable(**{names[k]: x for k, x in case.inventory.items()})
-    successors, probabilities, rewards = map(
-        jax.numpy.asarray, (case.successors, case.probabilities, case.rewards)
-    )
-
-    class Table(Problem):
-        name = "table"
-
-        def _construct_state_space(self):
-            return jax.numpy.arange(successors.shape[0], dtype="int32")
-
-        def _construct_action_space(self):
-            return jax.numpy.arange(successors.shape[1], dtype="int32")
-
-        def _construct_random_event_space(self):
-            return jax.numpy.arange(successors.shape[2], dtype="int32")
-
-        def state_to_index(self, state):
-            return state[0]
-
-        def random_event_probability(self, state, action, event):
-            return probabilities[state[0], action[0], event[0]]
-
-        def transition(self, state, action, event):
-            return successors[state[0], action[0], event], rewards[state[0], action[0]]
-
-    return Table()
+    names = {"life": "max_useful_life", "issue": "issue_policy"}
+    names |= {"max_order": "max_order_quantity", "demand_mean": "demand_gamma_mean"}
+    return DeMoorSingleProductPerishable(**{names[k]: x for k, x in case.inventory.items()})
 
 
 def mdpax(problem: Any, case: Case, method: str, batch: int) -> Solve:
@@ -210,7 +182,7 @@ PEERS = {
     "QuantEcon sparse": Peer("quantecon", Case.csr, quantecon),
     "QuantEcon, table by hand": Peer("quantecon", Case.csr, quantecon),
     "mdpsolver": Peer("mdpsolver", nested_lists, mdpsolver),
-    "mdpax": Peer("mdpax", mdpax_problem, mdpax, True, takes_functions=True),
+    "mdpax": Peer("mdpax", mdpax_inventory, mdpax, True, takes_functions=True),
     "NumPy by hand": Peer("numpy", _dense, plain_numpy, takes_batches=True),
     "SciPy by hand": Peer("scipy", Case.csr, plain_scipy, True, takes_batches=True),
     "JAX by hand": Peer("jax", plain_arrays, plain_jax, True, True, takes_float32=True),
