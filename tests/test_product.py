@@ -122,6 +122,16 @@ def test_other_questions_have_the_answers_of_the_full_table(form, in_blocks):
         assert_allclose(ask(mdp), ask(full), atol=3e-6)
 
 
+def test_a_policy_reads_only_its_own_rows_of_a_wide_factor():
+    rng = np.random.default_rng(0)
+    left, reached, x = stochastic(rng, 900, 70), rng.integers(1800, size=140), rng.random(140)
+    rows = reached[:, None, None], np.ones((140, 1, 1))
+    mdp = SparseMDP(*rows, np.zeros((140, 1)), DISCOUNT, then=Kronecker(left, 2))
+    with jax.enable_x64(True):
+        found = jax.jit(lambda mdp: mdp.process().propagator(np.float64)(x))(mdp)
+    assert_allclose(found, DISCOUNT * np.kron(left, np.eye(2))[reached] @ x, rtol=1e-13)
+
+
 @pytest.mark.slow
 def test_episodes_that_end_need_no_discount():
     case, terminal = Case(), np.arange(S) == 0

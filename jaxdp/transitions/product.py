@@ -29,13 +29,14 @@ from jaxdp.transitions.reductions import (
     gather,
     is_positive,
     sparse_product,
+    sum_in_parts,
 )
 from jaxdp.transitions.sampling import NOWHERE, Sampler
 
 # A gathered entry costs about as much as this many terms of a product of two matrices.
 _MATRIX_COST = 32
 # Entries that may be listed when there is no other way, and when that only saves time.
-_MOST_OUTCOMES, _MOST_FOLLOWED = 1 << 28, 1 << 24
+_MOST_OUTCOMES, _MOST_MULTIPLIED = 1 << 28, 1 << 24
 
 
 @pytree
@@ -91,16 +92,21 @@ class Factor:
     def from_sources(self, sources: Array, weights: Array) -> Operator:
         """x ↦ the weighted sum of `expect` at each row of ``sources[n, K]``, and nowhere else."""
         successors, chances = self.outcomes(sources)
-        weights = (weights[..., None] * chances).reshape(len(sources), -1)
+        weights = weights[..., None] * chances
         if not isinstance(self.matrix, Dense):
-            return functools.partial(sparse_product, weights, successors.reshape(weights.shape))
+            tables = (table.reshape(len(sources), -1) for table in (weights, successors))
+            return functools.partial(sparse_product, *tables)
         outer, _, inner = self.split(sources)
 
         def apply(values: Array) -> Array:
             # Whole lines are read faster than scattered entries.
             lines = lax.optimization_barrier(self._cube(values).swapaxes(1, 2))
-            reached = gather(lines.reshape(-1, self.columns), outer * self.after + inner)
-            return fused_sum(weights * reached.reshape(weights.shape))
+            lines, places = lines.reshape(-1, self.columns), outer * self.after + inner
+
+            def terms(part: slice) -> Array:
+                return weights[..., part] * gather(lines[:, part], places)
+
+            return fused_sum(sum_in_parts(terms, self.columns))
 
         return apply
 
@@ -154,14 +160,14 @@ class Shocks:
     def cost(self) -> float:
         return sum(factor.cost for factor in self.factors)
 
-    def followed(self, entries: float) -> int:
-        """How many factors a chain of so many entries had better multiply out than apply."""
+    def worth_multiplying(self, entries: float) -> int:
+        """How many of the first factors to multiply into a chain of so many entries."""
         widths = np.cumprod([1, *(factor.width for factor in self.factors)], dtype=float)
         costs = [entries * n + Shocks(self.factors[i:]).cost for i, n in enumerate(widths)]
-        return int(np.argmin(np.where(entries * widths <= _MOST_FOLLOWED, costs, np.inf)))
+        return int(np.argmin(np.where(entries * widths <= _MOST_MULTIPLIED, costs, np.inf)))
 
     def added_to(self, choices: Costs) -> Costs:
-        count = self.followed(choices.propagation)
+        count = self.worth_multiplying(choices.propagation)
         first, rest = Shocks(self.factors[:count]), Shocks(self.factors[count:])
         return Costs(choices.backup + self.cost, choices.propagation * first.width + rest.cost)
 
@@ -270,7 +276,11 @@ class Product(Transitions):
             weights = weights * choices.factors[:, 0]
             choices = choices.parts
         # One policy may reach only a few of the post-decision states.
-        count = self.shocks.followed(choices.costs.backup) if isinstance(choices, Padded) else 0
+        count = (
+            self.shocks.worth_multiplying(choices.costs.backup)
+            if isinstance(choices, Padded)
+            else 0
+        )
         if count:
             sources, chances = Product(choices, Shocks(factors[: count - 1])).outcomes()
             chances = (weights[:, None] * chances[:, 0]).astype(dtype)
