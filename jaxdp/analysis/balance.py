@@ -24,7 +24,7 @@ from jaxdp.models.base import MDP
 from jaxdp.solvers.derivatives import (
     ACCURACY,
     LinearSystem,
-    Movement,
+    Perturbation,
     on_members,
     solve_implicitly,
     zero_unless,
@@ -171,8 +171,8 @@ def is_met(found: Found, tol: Array) -> Array:
     return (found.error <= tol) & (found.classes[..., 0] == 1)
 
 
-def tangents(movement: Movement, found: Found) -> dict[str, Array]:
-    roles, sound = found.roles, is_met(found, movement.task.tol)
+def tangents(change: Perturbation, found: Found) -> dict[str, Array]:
+    roles, sound = found.roles, is_met(found, change.task.tol)
     weights = zero_unless(sound, jnp.where(roles == IGNORED, 0, found.weights))
     at = Found(lax.stop_gradient(weights), roles)
 
@@ -182,8 +182,8 @@ def tangents(movement: Movement, found: Found) -> dict[str, Array]:
     def answer(mdp: MDP, task: Balance, x: Array) -> Array:
         return on_members(_Equation(task, at).answer, mdp, x)
 
-    moved = solve_implicitly(movement, _Equation(movement.task, at), movement.of(flow), sound)
-    return {"weights": moved, "answer": movement.of(answer, (weights, moved))}
+    moved = solve_implicitly(change, _Equation(change.task, at), change.tangent_of(flow), sound)
+    return {"weights": moved, "answer": change.tangent_of(answer, (weights, moved))}
 
 
 @pytree

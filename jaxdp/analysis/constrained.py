@@ -14,7 +14,7 @@ from jaxdp.models.labels import Labels
 from jaxdp.models.validation import check_fits, describe_member, first
 from jaxdp.runtime.failure import UnconvergedResult
 from jaxdp.solvers import arguments
-from jaxdp.solvers.columns import Pool, Search
+from jaxdp.solvers.budgets import Pool, Search
 from jaxdp.solvers.scope import plainly_discounted
 
 

@@ -16,7 +16,7 @@ from jaxdp.chains.visits import all_visits
 from jaxdp.models.base import MDP
 from jaxdp.runtime.members import map_members
 from jaxdp.solvers import arguments
-from jaxdp.solvers.derivatives import Movement, each_member, with_rule
+from jaxdp.solvers.derivatives import Perturbation, each_member, with_rule
 from jaxdp.solvers.stages import policy_axes
 from jaxdp.transitions.interface import cast
 from jaxdp.transitions.reductions import contract
@@ -100,8 +100,10 @@ def _invert(mdp: MDP, task: _Visits) -> _Inverse:
     return map_members(task, mdp, differentiable=False)
 
 
-def _tangents(movement: Movement, inverse: _Inverse) -> dict[str, Array]:
+def _tangents(change: Perturbation, inverse: _Inverse) -> dict[str, Array]:
     """dM = M d(γP) M."""
-    moved = movement.of(lambda mdp, task: each_member(_Moves(task.policy, discounted=True), mdp))
+    moved = change.tangent_of(
+        lambda mdp, task: each_member(_Moves(task.policy, discounted=True), mdp)
+    )
     matrix, product = finite(inverse.matrix), functools.partial(contract, "...ij,...jk->...ik")
     return {"matrix": product(product(matrix, moved), matrix)}

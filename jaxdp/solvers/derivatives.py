@@ -45,7 +45,7 @@ def with_derivative(
     return with_rule(solve, _solution_tangents, mdp, problem)
 
 
-class Movement(NamedTuple):
+class Perturbation(NamedTuple):
     """A model and a task, and the tangents of their leaves at some ``places``."""
 
     mdp: MDP
@@ -54,7 +54,7 @@ class Movement(NamedTuple):
     places: tuple[int, ...]
     tangents: list[Array]
 
-    def of(self, function: Callable[..., T], *others: tuple[Array, Array]) -> T:
+    def tangent_of(self, function: Callable[..., T], *others: tuple[Array, Array]) -> T:
         """The tangent of ``function(mdp, task, *others)``, given the others with their tangents."""
         leaves, structure = jax.tree.flatten((self.mdp, self.task))
 
@@ -70,7 +70,7 @@ class Movement(NamedTuple):
 
 def with_rule(
     compute: Callable[[MDP, Any], T],
-    rule: Callable[[Movement, T], dict[str, Array]],
+    rule: Callable[[Perturbation, T], dict[str, Array]],
     mdp: MDP,
     task: Any,
 ) -> T:
@@ -133,7 +133,9 @@ def _tangents(
     result: Any,
     tangents: list[Array],
 ) -> dict[str, Array]:
-    return rule(Movement(mdp, task, mdp if fastest is None else fastest, places, tangents), result)
+    return rule(
+        Perturbation(mdp, task, mdp if fastest is None else fastest, places, tangents), result
+    )
 
 
 class LinearSystem(abc.ABC):
@@ -148,16 +150,16 @@ class LinearSystem(abc.ABC):
         """Undoes `product` or its transpose, in float64. It is never differentiated itself."""
 
 
-def solve_implicitly(movement: Movement, system: LinearSystem, rhs: Array, sound: Array) -> Array:
+def solve_implicitly(change: Perturbation, system: LinearSystem, rhs: Array, sound: Array) -> Array:
     """The x whose product is ``rhs``, with derivatives of every order; NaN unless ``sound``."""
 
     def solve(transposed: bool, _: Callable, rhs: Array) -> Array:
-        members = Batch.of(movement.fastest, _Inverse(system, rhs, sound, transposed))
+        members = Batch.of(change.fastest, _Inverse(system, rhs, sound, transposed))
         return absorbing_vmap(functools.partial(over_batch, apply), members)
 
     # JAX transposes loops and custom rules only in the form that linearising gives them.
     zeros = jnp.zeros(rhs.shape, rhs.dtype)
-    _, product = jax.linearize(functools.partial(on_members, system.product, movement.mdp), zeros)
+    _, product = jax.linearize(functools.partial(on_members, system.product, change.mdp), zeros)
     solvers = (functools.partial(solve, transposed) for transposed in (False, True))
     return lax.custom_linear_solve(product, rhs, *solvers)
 
@@ -180,8 +182,8 @@ class _Inverse:
             return jnp.where(sound, x, jnp.where(unused, 0, np.nan)).astype(rhs.dtype)
 
 
-def _solution_tangents(movement: Movement, solution: Solution) -> dict[str, Array]:
-    algorithm, settings = movement.task.algorithm, movement.task.settings
+def _solution_tangents(change: Perturbation, solution: Solution) -> dict[str, Array]:
+    algorithm, settings = change.task.algorithm, change.task.settings
     if cause := algorithm.lacks_derivative:
         raise NotImplementedError(f"{cause}, or pass the model through jax.lax.stop_gradient")
     sound, accuracy = solution.converged, jnp.fmin(settings.tol, ACCURACY)
@@ -195,9 +197,9 @@ def _solution_tangents(movement: Movement, solution: Solution) -> dict[str, Arra
 
     # The chance of reaching a goal from a trap stays 0 while the same moves are possible.
     traps_end = isinstance(algorithm, Reaching)
-    system = _PolicySystem(policy, accuracy, movement.mdp.maybe_undiscounted, traps_end)
-    moved = solve_implicitly(movement, system, movement.of(backed_up), sound)
-    return {"values": moved, **movement.of(derived, (values, moved))}
+    system = _PolicySystem(policy, accuracy, change.mdp.maybe_undiscounted, traps_end)
+    moved = solve_implicitly(change, system, change.tangent_of(backed_up), sound)
+    return {"values": moved, **change.tangent_of(derived, (values, moved))}
 
 
 @pytree
