@@ -303,7 +303,7 @@ def test_a_policy_that_reaches_few_of_the_post_decision_states(form):
     mdp = SparseMDP(
         successors, np.ones((S, 1, 1)), x[:, None], 0.5, then=Kronecker(form(tall), chain)
     )
-    assert mdp.shocks.followed(S) > 0
+    assert mdp.shocks.worth_multiplying(S) > 0
     with jax.enable_x64(True):
         found = jax.jit(lambda m: m.process().propagator(np.float64)(x))(mdp)
     assert_allclose(found, 0.5 * np.kron(tall, chain)[successors.ravel()] @ x)
