@@ -137,11 +137,12 @@ def test_a_known_step_is_not_traced_again_but_its_rows_are_checked():
 def test_rewards_kept_from_the_check_belong_to_their_own_params():
     cheap, dear = model(), model({**PARAMS, "price": 3.0})
     mapped = jax.tree.unflatten(jax.tree.structure(dear), jax.tree.leaves(cheap))
-    replaced = cheap.fastest_form().replace(params=dear.params)
+    replaced = cheap._for_solving().replace(params=dear.params)
+    assert cheap.fastest_form() is cheap  # what users hold has no derived leaves
     q_values = jax.jit(lambda mdp: lookahead(mdp.process()))
     for mdp, price in (cheap, 2.0), (dear, 3.0), (mapped, 2.0), (replaced, 3.0):
         with jax.enable_x64(True):
-            assert_allclose(q_values(mdp.fastest_form()), expected(price), rtol=1e-14)
+            assert_allclose(q_values(mdp._for_solving()), expected(price), rtol=1e-14)
 
 
 def test_new_params_compile_nothing(caplog):

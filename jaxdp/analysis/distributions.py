@@ -115,7 +115,7 @@ def _run(mdp: MDP, task: Balance) -> Array:
 
 def _find(mdp: MDP, task: Balance) -> Found:
     with precision_of(mdp.dtype):
-        mdp = mdp.fastest_form() if on_cpu() else mdp
+        mdp = mdp._for_solving() if on_cpu() else mdp
     if mdp.num_states > SMALL_STATES and not (tracing() or is_traced(mdp, task)):
         found = map_members(dataclasses.replace(task, thorough=False), mdp, differentiable=False)
         if (np.asarray(found.error) <= np.asarray(task.tol)).all():

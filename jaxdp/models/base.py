@@ -214,6 +214,10 @@ class MDP(abc.ABC):
         """An equal concrete model in the storage that a CPU sweeps fastest."""
         return self
 
+    def _for_solving(self) -> "MDP":
+        """`fastest_form`, but never differentiated or handed out, so it may hold derived arrays."""
+        return self.fastest_form()
+
     @property
     def dtype(self) -> np.dtype:
         """The precision in which the model is solved, float32 or float64."""

@@ -214,7 +214,7 @@ class FunctionMDP(MDP):
             FunctionMDP._latest = static, [*map(weakref.ref, leaves)], found
         return found
 
-    def fastest_form(self) -> MDP:
+    def _for_solving(self) -> MDP:
         """With the rewards that checking found, which every slice of a solve would find again."""
         leaves = jax.tree.leaves(self._params)
         # Unlike JAX's arrays, NumPy's could have changed since.
@@ -429,6 +429,8 @@ class FunctionMDP(MDP):
 
 
 class _WithPayoffs(FunctionMDP):
+    """Its `Payoffs` are leaves too, which would not follow a change of its ``params``."""
+
     _ARRAYS = ("_payoffs", *FunctionMDP._ARRAYS)
 
     def member_axes(self) -> list[str]:

@@ -105,5 +105,5 @@ def _fastest(batch: Batch, options: Options) -> Batch:
     """In the storage that its device sweeps fastest."""
     mdp, problem = batch.operands
     device = (read_devices(options.get("devices")) or [default_device()])[0]
-    fastest = mdp if like_accelerator(device.platform) else mdp.fastest_form()
+    fastest = mdp if like_accelerator(device.platform) else mdp._for_solving()
     return batch if fastest is mdp else Batch.of(fastest, problem)
