@@ -104,9 +104,10 @@ def _numbers(name: str, numbers: Any, count: int, limit: int) -> np.ndarray:
     numbers = np.asarray(as_array(name, numbers))
     if numbers.shape != (count,):
         raise ValueError(f"{name} has shape {numbers.shape}, but the matrix has {count} rows")
-    if at := first(~is_state(numbers, limit)):
+    known = numbers.dtype.kind in "iu" and numbers.min() >= 0 and numbers.max() < limit
+    if not known and (at := first(~is_state(numbers, limit))):
         raise ValueError(f"{name}[{at[0]}] is {numbers[at]}, not an integer from 0 to {limit - 1}")
-    return numbers.astype(np.int64)
+    return numbers.astype(np.int64, copy=False)
 
 
 def join_overflow(successors: Array, probabilities: Array, overflow: Any) -> Listing | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdp.arrays import Array, adopt, empty, in_parallel, on_host
+from jaxdp.arrays import Array, adopt, empty, in_parallel, on_host, private_copy
 from jaxdp.axes import member_axes
 from jaxdp.transitions.compressed import GROUP_COST, Compressed
 from jaxdp.transitions.dense import Dense
@@ -18,6 +18,8 @@ from jaxdp.transitions.pairs import ListedPairs, Pairs
 _SMALL_TABLE = 1 << 16
 # Finding a state's best among listed pairs costs about as much as this many entries for each.
 _PAIR_COST = 4
+# Up to this width, looking up which places a row fills is quicker than computing them.
+_NARROW = 64
 
 
 class Listing(NamedTuple):
@@ -45,8 +47,8 @@ class Listing(NamedTuple):
 
     def per_row(self, entries: np.ndarray) -> np.ndarray:
         """``[E] -> [L]``: the sums."""
-        filled, sums = self.lengths > 0, np.zeros(len(self.pairs))
-        firsts = (np.cumsum(self.lengths) - self.lengths)[filled]
+        filled = slice(None) if self.lengths.all() else self.lengths > 0
+        sums, firsts = np.zeros(len(self.pairs)), (np.cumsum(self.lengths) - self.lengths)[filled]
         sums[filled] = np.add.reduceat(entries, firsts, dtype=np.float64) if len(firsts) else 0
         return sums
 
@@ -62,17 +64,27 @@ class Stored(NamedTuple):
 
     transitions: Transitions
     rewards: np.ndarray | None  # in the storage's `entry_shape`
-    places: np.ndarray  # [L]: each row's flat place among the batch's pairs
+    places: np.ndarray  # [L], ascending: each row's flat place among the batch's pairs
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The storage's batch axes and pairs."""
         return *self.transitions.batch_shape, *self.transitions.pairs.shape
 
-    def per_pair(self, per_row: Array, absent: Any) -> np.ndarray:
-        spread = np.full(self.shape, absent, np.asarray(per_row).dtype)
-        spread.reshape(-1)[self.places] = per_row
-        return spread
+    def per_pair(self, per_row: np.ndarray, absent: Any) -> np.ndarray:
+        """``[L]`` in the storage's `shape`, as a new array that `adopt` need not copy."""
+        return _placed(per_row, self.places, self.shape, absent)
+
+
+def _placed(values: np.ndarray, places: Any, shape: tuple[int, ...], absent: Any) -> np.ndarray:
+    """A table with these values at ascending flat places."""
+    table = empty(shape, values.dtype)
+    if table.size == len(values):
+        places = slice(None)
+    else:
+        table.fill(absent)
+    table.reshape(-1)[places] = values
+    return table
 
 
 def store(listing: Listing, all_pairs: bool = False, columns: Any = None) -> Stored:
@@ -83,44 +95,50 @@ def store(listing: Listing, all_pairs: bool = False, columns: Any = None) -> Sto
     *batch, _, _ = listing.shape
     members = math.prod(batch)
     pairs, places = _layout(listing, all_pairs, columns)
-    lengths = np.zeros((members, math.prod(pairs.shape)), np.int32)
-    lengths.reshape(-1)[places] = listing.lengths
-    width = _best_width(lengths.ravel())
-    single = width >= lengths.max()
-    groups = np.broadcast_to(1, lengths.shape) if single else (lengths + (width - 1)) // width
-    count, filled = lengths.shape[1], slice(None)
-    if not single:
-        ends = np.cumsum(groups, 1)
+    shape, lengths = (members, math.prod(pairs.shape)), listing.lengths.astype(np.int32, copy=False)
+    width, longest = _best_width(lengths, math.prod(shape))
+    count, firsts, owners, starts, chain = shape[1], places, None, None, pairs.num_states
+    if longest > 1:
+        groups = _placed((lengths + (width - 1)) // width, places, shape, 0)
+        ends = np.cumsum(groups, 1, np.int32)
         count = int(ends[:, -1].max())
-    if has_gaps := members * count * width > len(listing.successors):
-        firsts = places if single else (ends - groups + count * np.c_[:members]).take(places)
-        shifts = firsts * width + listing.lengths - np.cumsum(listing.lengths)
-        filled = np.repeat(shifts, listing.lengths) + np.arange(len(listing.successors))
-    rectangular = single and not isinstance(pairs, ListedPairs)
+        starts = adopt(np.pad(ends, [(0, 0), (1, 0)]).reshape(*batch, -1))
+        firsts = (ends - groups + count * np.c_[:members]).take(places)
+        groups[:, -1] += count - ends[:, -1]
+        rows = np.tile(np.arange(shape[1], dtype=np.int32), members)
+        owners = adopt(np.repeat(rows, groups.ravel()).reshape(*batch, count))
+        longest, chain = int(groups.max()), _most_in_a_policy(groups, pairs)
+
+    filled: Any = slice(None)
+    has_gaps = members * count * width > len(listing.successors)
+    if has_gaps and longest == 1 and width <= _NARROW:
+        by_length = np.tri(width + 1, width, -1, bool)
+        filled = np.flatnonzero(by_length.take(_placed(lengths, places, shape, 0), 0))
+    elif has_gaps:
+        shifts = firsts * width + lengths - np.cumsum(lengths)
+        filled = np.repeat(shifts, lengths) + np.arange(len(listing.successors))
+    rectangular = longest == 1 and not isinstance(pairs, ListedPairs)
+    shape = *batch, *(pairs.shape if rectangular else [count]), width
 
     def spread(entries: np.ndarray | None) -> Any:
-        if entries is None:
-            return None
-        table = empty((members * count * width,), entries.dtype)
-        if has_gaps:
-            table[:] = 0
-        table[filled] = entries
-        return table.reshape(*batch, *(pairs.shape if rectangular else [count]), width)
+        return None if entries is None else _placed(entries, filled, shape, 0)
 
     successors, probabilities, rewards = in_parallel(spread, listing[3:])
     tables = adopt(successors), adopt(probabilities)
-    if rectangular:
-        return Stored(Padded(*tables), rewards, places)
-    owners = starts = None
-    if not single:
-        starts = np.pad(ends, [(0, 0), (1, 0)]).astype(np.int32).reshape(*batch, -1)
-        groups[:, -1] += count - ends[:, -1]
-        rows = np.tile(np.arange(lengths.shape[1], dtype=np.int32), members)
-        owners = np.repeat(rows, groups.ravel()).reshape(*batch, count)
-    firsts = np.asarray(getattr(pairs, "starts", np.arange(0, groups.size + 1, pairs.num_actions)))
-    chain = np.maximum.reduceat(groups, firsts[: pairs.num_states], 1).sum(1).max()
-    sizes = int(groups.max()), int(chain)
-    return Stored(Compressed(*tables, adopt(owners), adopt(starts), pairs, *sizes), rewards, places)
+    storage = (
+        Padded(*tables)
+        if rectangular
+        else Compressed(*tables, owners, starts, pairs, longest, chain)
+    )
+    return Stored(storage, rewards, places)
+
+
+def _most_in_a_policy(groups: np.ndarray, pairs: Pairs) -> int:
+    """The most groups that one row of each state can have in all, given ``groups[members, L]``."""
+    if isinstance(pairs, ListedPairs):
+        return int(np.maximum.reduceat(groups, np.asarray(pairs.starts)[:-1], 1).sum(1).max())
+    by_action = groups.reshape(-1, *pairs.shape).transpose(2, 0, 1)  # NumPy is slow on a short axis
+    return int(np.ascontiguousarray(by_action).max(0).sum(1).max())
 
 
 def _layout(listing: Listing, all_pairs: bool, columns: Any) -> tuple[Pairs, np.ndarray]:
@@ -133,29 +151,33 @@ def _layout(listing: Listing, all_pairs: bool, columns: Any) -> tuple[Pairs, np.
     if all_pairs or (full if columns is None else len(columns) == size):
         return Pairs(states, actions), listing.pairs
     members, own = np.divmod(listing.pairs, size) if batch else (0, listing.pairs)
-    idle = np.flatnonzero(np.bincount(own // actions, minlength=states) == 0)
+    owners = own // actions
+    has_pairs = np.zeros(states, bool)
+    has_pairs[owners] = True
     listed, places = own, np.arange(len(own))
-    if batch or len(idle) or columns is not None:
-        listed = np.union1d(own, np.append(idle * actions, [] if columns is None else columns))
+    if batch or not has_pairs.all() or columns is not None:
+        idle = np.flatnonzero(~has_pairs) * actions
+        listed = np.union1d(own, np.append(idle, [] if columns is None else columns))
         listed = listed.astype(np.int64)
-        places = members * len(listed) + np.searchsorted(listed, own)
-    owners, numbers = np.divmod(listed, actions)
-    starts = np.pad(np.cumsum(np.bincount(owners, minlength=states)), (1, 0))
-    fields = (adopt(array.astype(np.int32)) for array in (starts, owners, numbers))
-    return ListedPairs(states, actions, *fields), places
+        owners, places = listed // actions, members * len(listed) + np.searchsorted(listed, own)
+    starts = np.flatnonzero(np.r_[True, owners[1:] != owners[:-1], True])
+    fields = (private_copy(x, np.int32) for x in (starts, owners, listed - owners * actions))
+    return ListedPairs(states, actions, *map(adopt, fields)), places
 
 
-def _best_width(lengths: np.ndarray) -> int:
-    longest = max(1, int(lengths.max()))
-    if longest * lengths.size <= _SMALL_TABLE:
-        return longest
+def _best_width(lengths: np.ndarray, rows: int) -> tuple[int, int]:
+    """The width of a group, and the most groups in a row. Beyond ``lengths``, rows are empty."""
+    longest = int(lengths.max(initial=1))
+    if longest * rows <= _SMALL_TABLE:
+        return longest, 1
     counts = np.bincount(lengths)
     found = np.flatnonzero(counts)
-    costs = {longest: longest * lengths.size}
+    costs = {longest: longest * rows}
     for width in (1, 2, 3, 4, 5, 6, 8, 12, 16):
         groups = -(-found // width) @ counts[found]
-        costs.setdefault(width, groups * (width + GROUP_COST) + lengths.size)
-    return min(costs, key=costs.__getitem__)
+        costs.setdefault(width, groups * (width + GROUP_COST) + rows)
+    width = min(costs, key=costs.__getitem__)
+    return width, -(-longest // width)
 
 
 def entries_of(

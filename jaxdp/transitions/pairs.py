@@ -1,5 +1,6 @@
 """Where the pairs of a state and an action lie in an array, and reductions over each state's."""
 
+import functools
 from typing import Any
 
 import jax
@@ -51,7 +52,9 @@ class Pairs:
 
     def any(self, flags: Array) -> Array:
         if isinstance(flags, np.ndarray):
-            return flags.any(-1)
+            if flags.shape[-1] > SHORT_AXIS:
+                return flags.any(-1)
+            return functools.reduce(np.logical_or, np.moveaxis(flags, -1, 0))  # many times quicker
         return self.max(flags.astype(np.float32)) > 0
 
     def argmax(self, per_pair: Array, preferred: Array | None = None) -> tuple[Array, Array]:
