@@ -1,4 +1,4 @@
-"""Models whose shape sends them along the graph, to the loop, or to a banded factorisation."""
+"""Models whose shape sends them along the graph, to the loop, or first to an LU factorisation."""
 
 import jax
 import numpy as np
@@ -59,7 +59,7 @@ def test_shapes_of_graphs():
     models = ring(0.9), random, maze
     assert [spread.looks_thin(mdp) for mdp in models] == [True, False, False]
     assert [spread.spreads_widely(mdp) for mdp in models] == [False, True, False]
-    assert [spread.is_deep(mdp, 40) for mdp in models] == [True, False, True]
+    assert [spread._lies_beyond(mdp, 40) for mdp in models] == [True, False, True]
 
 
 def test_a_deep_model_stops_and_resumes_with_a_checkpoint(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Generator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -79,6 +79,13 @@ class Graph:
     def pairs_of_entries(self) -> np.ndarray:
         return owners_of(self.moves.indptr)
 
+    @functools.cached_property
+    def padded(self) -> list[np.ndarray]:
+        """``starts``, then the row starts and the successors of ``moves``, for scalar loops."""
+        states, entries = capacities(self.size, self.moves.nnz)
+        rows = padded(entries, np.int32, self.moves.indptr, self.moves.indices)
+        return padded(states, np.int32, self.starts) + rows
+
     def any_entry(self, flags: np.ndarray) -> np.ndarray:
         """``[E] -> [L]``."""
         found = np.zeros(len(self.rewards), bool)
@@ -113,28 +120,35 @@ class Graph:
         return sparse(moves.data, moves.indices, moves.indptr[self.starts], self.size)
 
 
-def strong_components(graph: Graph) -> np.ndarray:
-    """``[S]``: each state's strongly connected component. No move leads to a higher number."""
-    from scipy.sparse.csgraph import connected_components
+class Components(NamedTuple):
+    """Strongly connected components, each after all those that it leads to."""
 
-    # Models are mostly numbered outwards from their start. A search from the last state back then
-    # finds components nearly in the order in which they lie in memory.
-    moves, size = graph.moves, graph.size
-    starts = moves.nnz - moves.indptr.take(graph.starts[::-1])
-    adjacency = sparse(np.ones(moves.nnz), size - 1 - moves.indices[::-1], starts, size)
-    adjacency.sum_duplicates()  # older versions of SciPy never return otherwise
-    labels = connected_components(adjacency, connection="strong")[1]
-    # Tarjan's algorithm finds them in this order, but SciPy does not promise to keep it.
-    if (labels.take(adjacency.indices) > np.repeat(labels, np.diff(adjacency.indptr))).any():
-        raise RuntimeError("This version of SciPy does not number components successors first.")
-    return labels[::-1].copy()
+    #: Their states. Within a component, most moves lead to an earlier state too.
+    order: np.ndarray
+    opens: np.ndarray  # whether each of those states is the first of its component
+
+    def labels(self, size: int) -> np.ndarray:
+        """``[S]``: the first state of each state's component; for other states, their own."""
+        labels = np.arange(size, dtype=np.int32)
+        labels[self.order] = self.order[self.opens].take(np.cumsum(self.opens) - 1)
+        return labels
 
 
-def grouped(labels: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """``members`` stably sorted by their labels, and where each label's begin. A counting sort."""
+def strong_components(graph: Graph, targets: np.ndarray | None = None) -> Components:
+    """Of the states that are not terminal; with the mask ``targets``, of those that can reach it.
+
+    SciPy's search would not give the order within a component, which sweeps depend on.
+    """
+    targets = np.ones(graph.size, bool) if targets is None else targets
+    masks = padded(len(graph.padded[0]), np.bool_, graph.terminal, targets)
+    order, opens, count = run(_search, *graph.padded, *masks, np.int32(graph.size))
+    return Components(order[:count], opens[:count])
+
+
+def grouped(labels: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """``members`` stably sorted by their labels. A counting sort."""
     own, places = labels.take(members), np.arange(len(members) + 1, dtype=np.int32)
-    table = sparse(members, own, places, 1 + own.max(initial=0)).tocsc()
-    return table.data, table.indptr[np.r_[True, table.indptr[1:] > table.indptr[:-1]]]
+    return sparse(members, own, places, 1 + own.max(initial=0)).tocsc().data
 
 
 def reaching(graph: Graph, targets: np.ndarray) -> np.ndarray:
@@ -178,7 +192,7 @@ def end_components(graph: Graph, usable: np.ndarray) -> Work[tuple[np.ndarray, n
         pairs = pairs[_safe(graph.only(pairs), np.zeros(graph.size, bool))]
         yield
         part = graph.only(pairs)
-        found = strong_components(part)
+        found = strong_components(part).labels(graph.size)
         stays = part.within(found)
         if stays.all():
             labels = found
@@ -209,12 +223,11 @@ def _safe(graph: Graph, havens: np.ndarray) -> np.ndarray:
     dead, count = np.flatnonzero(graph.terminal & ~havens), len(graph.rewards)
     incoming = graph.moves.tocsc()
     states, entries = capacities(graph.size, max(incoming.nnz, 4 * count))
-    by_state = incoming.indptr, dead, np.diff(graph.starts) + havens
     owners = run(
         _eliminate,
-        *(padded(x, states, np.int32) for x in by_state),
-        padded(incoming.indices, entries, np.int32),
-        padded(graph.owners, entries // 4, np.int32),
+        *padded(states, np.int32, incoming.indptr, dead, np.diff(graph.starts) + havens),
+        *padded(entries, np.int32, incoming.indices),
+        *padded(entries // 4, np.int32, graph.owners),
         np.int32(len(dead)),
     )
     return owners[:count] >= 0
@@ -250,3 +263,84 @@ def _eliminate(
         return loop(first, last, strike, (stack, *arrays, height - 1))
 
     return repeat(lambda carry: carry[3] > 0, pop, (stack, options, owners, height))[2]
+
+
+# Marks of states whose component is complete, and which can or cannot reach a target.
+_FRUITFUL, _BARREN = np.int32(2**31 - 1), np.int32(2**31 - 3)
+
+
+class _Search(NamedTuple):
+    #: 0 until a state is found. Then twice its number among the open states, or an odd mark once
+    #: it is known to reach an earlier one of them.
+    marks: jax.Array
+    path: jax.Array  # the entries that led here
+    waiting: jax.Array  # open states that the path has left
+    order: jax.Array
+    opens: jax.Array
+    placed: jax.Array  # in `order`
+    depth: jax.Array
+    count: jax.Array  # of open states, which are found but have no component yet
+    latest: jax.Array  # what `count` was when a target was last seen
+    entry: jax.Array  # where the last state of the path goes on; -1 if it is new
+
+
+def _search(
+    starts: jax.Array,
+    row_starts: jax.Array,
+    successors: jax.Array,
+    terminal: jax.Array,
+    targets: jax.Array,
+    size: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Tarjan's depth-first search, with one mark a state (Pearce, 2016)."""
+
+    def step(root: jax.Array, now: _Search) -> _Search:
+        def scan() -> tuple:
+            """Up to the next successor that is not found yet."""
+            state = jnp.where(now.depth > 0, at(successors, at(now.path, now.depth - 1)), root)
+            first, end = (at(row_starts, at(starts, state + side)) for side in (0, 1))
+            new = now.entry < 0
+            count = now.count + new
+
+            def look(carry: tuple) -> tuple:
+                entry, low, seen, _ = carry
+                successor = at(successors, entry)
+                mark = jnp.where(successor == state, low, at(now.marks, successor))
+                low = jnp.where(mark > 0, jnp.minimum(low, mark | 1), low)
+                return entry + (mark > 0), low, seen | (mark == _FRUITFUL), mark > 0
+
+            low = jnp.where(new, 2 * count, at(now.marks, state))
+            start = jnp.maximum(now.entry, first), low, at(targets, state), np.True_
+            entry, low, seen, done = repeat(lambda c: c[3] & (c[0] < end), look, start)
+            onward = jnp.where(done, at(now.path, now.depth - 1), -1)
+            return state, entry, low, count, jnp.where(seen, count, now.latest), done, onward
+
+        state, entry, low, count, latest, done, onward = as_one(scan)
+        marks, path = put(now.marks, state, low), put(now.path, now.depth, entry)
+        top = count - now.depth
+        waiting = put(now.waiting, top - 1, state)
+        members = jnp.where(done & (low & 1 == 0), count - (low >> 1) + 1, 0)
+        fruitful = latest > count - members
+
+        def close(k: jax.Array, carry: tuple) -> tuple:
+            member, place = at(waiting, top - members + k), now.placed + k
+            values = jnp.where(fruitful, _FRUITFUL, _BARREN), member, k == 0
+            return tuple(map(put, carry, (member, place, place), values))
+
+        marks, order, opens = loop(np.int32(0), members, close, (marks, now.order, now.opens))
+        placed, count = now.placed + jnp.where(fruitful, members, 0), count - members
+        depth, latest = jnp.where(done, now.depth - 1, now.depth + 1), jnp.minimum(latest, count)
+        return _Search(marks, path, waiting, order, opens, placed, depth, count, latest, onward)
+
+    # Models are mostly numbered outwards from their start. From the last state back, components
+    # then come nearly in the order in which they lie in memory.
+    def begin(number: jax.Array, now: _Search) -> _Search:
+        root = size - 1 - number
+        depth = as_one(lambda: jnp.where(at(now.marks, root) > 0, -1, 0).astype(np.int32))
+        now = now._replace(depth=depth, entry=np.int32(-1))
+        return repeat(lambda now: now.depth >= 0, functools.partial(step, root), now)
+
+    marks = jnp.where(terminal, jnp.where(targets, _FRUITFUL, _BARREN), 0)
+    arrays = marks, *[jnp.zeros_like(marks)] * 3, jnp.zeros_like(terminal)
+    end = loop(np.int32(0), size, begin, _Search(*arrays, *[np.int32(0)] * 5))
+    return end.order, end.opens, end.placed

@@ -13,16 +13,22 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxdp import programs
-from jaxdp.arrays import empty
+from jaxdp.arrays import empty, in_parallel
+
+_THREAD = 1 << 17  # copying more entries than this is worth a thread
+
+
+def _inside(array: jax.Array, index: jax.Array) -> jax.Array:
+    """Lengths are powers of two, so a mask spares the comparisons by which XLA clamps an index."""
+    return index.astype(np.uint32) & np.uint32(len(array) - 1)
 
 
 def at(array: jax.Array, index: jax.Array) -> jax.Array:
-    # An unsigned index is clamped on one side only.
-    return lax.dynamic_index_in_dim(array, index.astype(np.uint32), keepdims=False)
+    return lax.dynamic_index_in_dim(array, _inside(array, index), keepdims=False)
 
 
 def put(array: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
-    return lax.dynamic_update_index_in_dim(array, value, index.astype(np.uint32), 0)
+    return lax.dynamic_update_index_in_dim(array, value, _inside(array, index), 0)
 
 
 def as_one(function: Callable, *arguments: Any) -> Any:
@@ -54,11 +60,15 @@ def capacities(num_states: int, num_entries: int) -> tuple[int, int]:
     return states, entries
 
 
-def padded(array: np.ndarray, length: int, dtype: type) -> np.ndarray:
-    """A longer copy. The padding is never touched, so it takes no memory."""
-    result = empty((length, *array.shape[1:]), dtype)
-    result[: len(array)] = array
-    return result
+def padded(length: int, dtype: type, *arrays: np.ndarray) -> list[np.ndarray]:
+    """Longer copies. The padding is never touched, so it takes no memory."""
+
+    def copy(array: np.ndarray) -> np.ndarray:
+        result = empty((length,), dtype)
+        result[: len(array)] = array
+        return result
+
+    return in_parallel(copy, arrays) if len(arrays[0]) > _THREAD else list(map(copy, arrays))
 
 
 def run(program: Callable, *arguments: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jaxdp.chains.components import (
+    Components,
     Graph,
     Work,
     approach,
@@ -17,7 +18,7 @@ from jaxdp.chains.components import (
     strong_components,
 )
 from jaxdp.solvers.ordered.elimination import Factors, factorise
-from jaxdp.solvers.ordered.sweeps import EPSILON, Buffers, Rule, rounding, sweep
+from jaxdp.solvers.ordered.sweeps import EPSILON, LOWER, UPPER, Buffers, Rule, rounding, sweep
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -27,7 +28,7 @@ _WORK = 10**9  # entries that capped sweeps may read: some seconds
 
 
 class Outcome(NamedTuple):
-    bounds: np.ndarray  # [S, 2]: mere estimates unless proved; +inf marks a loop that gains
+    bounds: np.ndarray  # [2, S]: mere estimates unless proved; +inf marks a loop that gains
     policy: np.ndarray  # [S]: pairs
     proved: bool
 
@@ -35,7 +36,7 @@ class Outcome(NamedTuple):
 def improve(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
     """Evaluate and sweep in turn, until a sweep proves its result.
 
-    ``bounds[S, 2]`` is final at terminal states, and a guess elsewhere. A loop that pays nothing
+    ``bounds[2, S]`` is final at terminal states, and a guess elsewhere. A loop that pays nothing
     is a way to stop.
     """
     gains = graph.any_pair(graph.loops & (graph.rewards > 0))
@@ -47,12 +48,16 @@ def improve(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
     policy[graph.owners[stops]] = stops
     live = order[~graph.terminal.take(order)]
     yield
-    model = Buffers.of(graph, *grouped(strong_components(graph), live))
+    # Within a component, news of a better action travels best from the nearest state outwards.
+    found = strong_components(graph)
+    ranks = np.zeros(graph.size, np.int32)
+    ranks[found.order] = np.cumsum(found.opens)
+    model = Buffers.of(graph, Components(grouped(ranks, live), found.opens))
     # An evaluation costs about as much as these sweeps: elimination fills a large model more.
     sweeps = int(np.clip(len(live) ** 0.5 / 10, 16, 64))
-    live, plain = np.sort(live), dataclasses.replace(rule, sweeps=sweeps, capped=False)
+    live = np.sort(live)
     # Following the upper values proves both sides at once, but their bonus rewards dawdling.
-    side, best, futile = 0 if rule.capped else 1, np.full(graph.size, -np.inf), 0
+    side, best, futile = LOWER if rule.capped else UPPER, np.full(graph.size, -np.inf), 0
     with contextlib.suppress(TimeoutError):
         while futile < _PATIENCE and not gains.any():
             chain = yield from Chain.of(graph, live, policy)
@@ -63,24 +68,27 @@ def improve(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
                 break
             if directly:
                 return Outcome(evaluated, policy, True)
-            choices = np.c_[policy, policy]
-            bounds, choices, cursor = yield from sweep(model, plain, evaluated, choices)
-            if cursor.lower_holds and cursor.upper_holds:
-                return Outcome(bounds, choices[:, 0], True)
-            values = evaluated[:, side]
+            # If the policy is optimal, one sweep shows it.
+            for count in 1, sweeps:
+                swept = yield from sweep(model, rule.plain(count), evaluated, policy)
+                bounds = np.array(swept.bounds)
+                if all(swept.holds):
+                    return Outcome(bounds, swept.choices[LOWER], True)
+            values, choices = evaluated[side], swept.choices[side]
             futile = 0 if (values - rule.bonus.of(abs(values)) > best).any() else futile + 1
-            best, stranded = np.maximum(best, values), _stranded(graph, live, choices[:, side])
+            best, stranded = np.maximum(best, values), _stranded(graph, live, choices)
             if stranded.any() and not rule.capped:
                 break
-            gains = stranded & cursor.lower_holds  # T_π l > l on a closed set
-            policy = np.where(stranded, policy, choices[:, side])
+            gains = stranded & swept.holds[LOWER]  # T_π l > l on a closed set
+            policy = np.where(stranded, policy, choices)
+            yield
         if rule.capped and futile == _PATIENCE:
             patient = dataclasses.replace(rule, sweeps=min(50_000, 100 + _WORK // graph.moves.nnz))
-            raised, choices, cursor = yield from sweep(model, patient, evaluated, choices)
-            if cursor.lower_holds and cursor.upper_holds:
-                return Outcome(raised, choices[:, 0], True)
-    estimates = np.nan_to_num(bounds.mean(1, keepdims=True), posinf=0, neginf=0).repeat(2, 1)
-    return Outcome(np.where(gains[:, None], np.inf, estimates), policy, False)
+            swept = yield from sweep(model, patient, evaluated, policy)
+            if all(swept.holds):
+                return Outcome(np.array(swept.bounds), swept.choices[LOWER], True)
+    estimates = np.nan_to_num(bounds.mean(0, keepdims=True), posinf=0, neginf=0).repeat(2, 0)
+    return Outcome(np.where(gains, np.inf, estimates), policy, False)
 
 
 def _stranded(graph: Graph, live: np.ndarray, policy: np.ndarray) -> np.ndarray:
@@ -121,7 +129,7 @@ class Chain:
 
         Or ``directly`` by the error of elimination, which the length of an episode does not affect.
         """
-        live, bonus, (low, high) = self.live, rule.bonus, bounds.T
+        live, bonus, (low, high) = self.live, rule.bonus, bounds
         paid = abs(self.rewards) + rule.cancellation
         middle, radius = low / 2 + high / 2, high / 2 - low / 2
         rewards, spread = self.rewards + self._paid(middle), self._paid(radius)
@@ -145,5 +153,5 @@ class Chain:
             if (radius[live] < size / 64).all():
                 break
         bounds = bounds.copy()
-        bounds[live, 0], bounds[live, 1] = (middle - radius)[live], (middle + radius)[live]
+        bounds[LOWER, live], bounds[UPPER, live] = (middle - radius)[live], (middle + radius)[live]
         return bounds

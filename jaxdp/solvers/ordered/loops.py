@@ -14,13 +14,13 @@ from jaxdp.chains.components import (
     sparse,
 )
 from jaxdp.solvers.ordered.improvement import Outcome, improve
-from jaxdp.solvers.ordered.sweeps import Rule
+from jaxdp.solvers.ordered.sweeps import LOWER, Rule
 
 
 def solve_loops(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
-    """Solve any model, given the ``bounds[S, 2]`` of its terminal states."""
+    """Solve any model, given the ``bounds[2, S]`` of its terminal states."""
     labels, free = yield from end_components(graph, graph.rewards == 0)
-    havens = graph.terminal & (bounds[:, 0] > -np.inf)
+    havens = graph.terminal & (bounds[LOWER] > -np.inf)
     if not rule.must_end:
         havens |= graph.any_pair(free)
     order, doomed = (yield from reaching_surely(graph, havens)), np.ones(graph.size, bool)
@@ -39,7 +39,7 @@ def solve_loops(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
     usable = ~graph.any_entry(doomed.take(graph.moves.indices)) & ~doomed.take(graph.owners)
     pairs = np.flatnonzero(usable & ~(free & rule.must_end))
     owners = labels.take(graph.owners)
-    pairs = grouped(owners, pairs)[0]
+    pairs = grouped(owners, pairs)
     rows = graph.moves[pairs]
     merged = Graph(
         pointers(np.bincount(owners.take(pairs), minlength=graph.size)),
@@ -47,7 +47,7 @@ def solve_loops(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
         graph.rewards[pairs],
     )
     ends = np.zeros_like(bounds)
-    ends[labels.take(order)] = bounds.take(order, 0)
+    ends[:, labels.take(order)] = bounds.take(order, 1)
     outcome = yield from improve(merged, ends, rule)
 
     policy, exits = graph.starts[:-1].copy(), pairs[outcome.policy[~merged.terminal]]
@@ -58,7 +58,7 @@ def solve_loops(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
         walk = approach(roaming, reaching(roaming, leaves))
         policy[walk >= 0] = inside[walk[walk >= 0]]
     policy[graph.owners[exits]] = exits
-    bounds = np.where(doomed[:, None], -np.inf, outcome.bounds[labels])
+    bounds = np.where(doomed, -np.inf, outcome.bounds.take(labels, 1))
     return Outcome(bounds, policy, outcome.proved)
 
 
@@ -74,5 +74,5 @@ def _check_losses(graph: Graph, doomed: np.ndarray, rule: Rule) -> Work[Outcome]
         vstack([graph.moves[inside], eye_array(graph.size, format="csr")], format="csr")[order],
         np.r_[graph.rewards[inside], np.zeros(graph.size)][order],
     )
-    outcome = yield from improve(stopping, np.zeros((graph.size, 2)), rule)
+    outcome = yield from improve(stopping, np.zeros((2, graph.size)), rule)
     return outcome._replace(policy=graph.starts[:-1])

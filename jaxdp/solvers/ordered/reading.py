@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxdp.chains.components import Graph, owners_of, pointers, sparse
+from jaxdp.arrays import in_parallel
+from jaxdp.chains.components import Graph, pointers, runs, sparse
 from jaxdp.models.table import TableMDP
 from jaxdp.models.validation import INVALID, LEAKING
 from jaxdp.solvers.ordered.sweeps import TINY
 from jaxdp.transitions.compressed import Compressed
 from jaxdp.transitions.padded import Padded
-from jaxdp.transitions.pairs import ListedPairs
+from jaxdp.transitions.pairs import ListedPairs, Pairs
 from jaxdp.transitions.process import is_stochastic
 
 if TYPE_CHECKING:
@@ -22,9 +24,23 @@ if TYPE_CHECKING:
 
 class Reading(NamedTuple):
     graph: Graph
-    cancellation: float
-    pairs: np.ndarray  # [L]: the model's number for each of the graph's pairs
-    idle: np.ndarray  # the model's allowed pairs at terminal states
+    cancellation: float  # the most that cancelled in forming an expected reward
+    layout: Pairs  # the model's pairs, to which the next two fields refer
+    pairs: np.ndarray  # [L]: the graph's pairs
+    idle: np.ndarray  # the allowed pairs of terminal states
+
+    def actions(self, policy: np.ndarray) -> np.ndarray:
+        """``[S]``: the model's actions, from one of the graph's pairs for each state."""
+        starts, idle = _starts(self.layout), self.idle[::-1]
+        chosen = starts[:-1].copy()
+        if len(self.pairs):
+            chosen = np.where(
+                self.graph.terminal[:-1], chosen, self.pairs.take(policy[:-1], mode="clip")
+            )
+        chosen[np.searchsorted(starts, idle, "right") - 1] = idle
+        if isinstance(self.layout, ListedPairs):
+            return self.layout.actions.take(chosen)
+        return (chosen - starts[:-1]).astype(np.int32)
 
 
 def read(mdp: TableMDP, policy: np.ndarray | None, paid: bool) -> Reading | None:
@@ -33,53 +49,72 @@ def read(mdp: TableMDP, policy: np.ndarray | None, paid: bool) -> Reading | None
     Rewards only forbid actions unless they are ``paid``. The result is None if the model has a
     fault, which is possible only if it was never checked.
     """
-    storage, size, layout = mdp._transitions, mdp.num_states, mdp._transitions.pairs
-    assert isinstance(storage, Padded | Compressed)
-    count, width = math.prod(layout.shape), storage.entry_shape[-1]
-    groups = storage.starts if isinstance(storage, Compressed) else None
-    groups = np.arange(count + 1, dtype=np.int32) if groups is None else groups
-    chances = np.asarray(storage.probabilities, np.float64).reshape(-1)
-    table = sparse(chances, np.reshape(storage.successors, -1), groups * width, size + 1)
-    starts = (
-        layout.starts if isinstance(layout, ListedPairs) else np.arange(size + 1) * mdp.num_actions
-    )
-    owners = layout.states if isinstance(layout, ListedPairs) else owners_of(starts)
-    kinds = np.zeros(count, np.int8) if mdp._kinds is None else np.reshape(mdp._kinds, -1)
+    size, layout, table = mdp.num_states, mdp._transitions.pairs, _table(mdp)
+    kinds = np.zeros(table.shape[0], np.int8) if mdp._kinds is None else mdp._kinds.reshape(-1)
     terminal = np.zeros(size, bool) if mdp._terminal is None else mdp._terminal
+    rewards, cancelled = _rewards(mdp, table, kinds == LEAKING)
 
-    rewards, cancelled = _rewards(mdp, table, owners, kinds == LEAKING)
-    allowed = (rewards != -np.inf) & (True if mdp._feasible is None else mdp._feasible.reshape(-1))
-    ended = terminal.take(owners)
-    used = allowed & ~ended
+    used = rewards != (np.inf if mdp.minimize else -np.inf)
+    if mdp._feasible is not None:
+        used &= mdp._feasible.reshape(-1)
+    starts, ends = _starts(layout), np.flatnonzero(terminal)
+    idle = runs(starts.take(ends), starts.take(ends + 1))[0]
+    idle = idle[used.take(idle)]
+    used[idle] = False
     if policy is not None and is_stochastic(policy):
         weights = np.asarray(layout.from_table(policy), np.float64).reshape(-1)
         used &= weights > 0
     elif policy is not None:
-        used &= (layout.spread(policy) == actions_of(mdp)).reshape(-1)
+        actions = layout.actions if isinstance(layout, ListedPairs) else np.arange(mdp.num_actions)
+        used &= (layout.spread(policy) == actions).reshape(-1)
     pairs = np.flatnonzero(used)
-    starts = pointers(used).take(np.append(starts, np.int64(count)))
-    rewards, kinds = rewards.take(pairs), kinds.take(pairs)
-    stuck = (starts[1:-1] == starts[:-2]) != terminal
-    if stuck.any() or (kinds == INVALID).any() or not np.isfinite(rewards).all():
-        return None
 
-    moves = table[pairs]
-    moves.eliminate_zeros()
-    moves = _with_endings(moves, kinds == LEAKING, mdp)
-    graph = Graph(starts, moves, rewards if paid else np.zeros(len(pairs)))
+    def read_moves() -> csr_array:
+        # Zeroing the unused rows is several times quicker than taking the others.
+        moves = table.copy()
+        moves.eliminate_zeros()
+        if len(unused := np.flatnonzero(~used & (moves.indptr[1:] > moves.indptr[:-1]))):
+            moves.data[runs(moves.indptr.take(unused), moves.indptr.take(unused + 1))[0]] = 0
+            moves.eliminate_zeros()
+        return sparse(moves.data, moves.indices, moves.indptr.take(np.r_[pairs, -1]), size + 1)
+
+    def read_rest() -> tuple:
+        faulty = (used & ((kinds == INVALID) | ~np.isfinite(rewards))).any()
+        own = rewards.take(pairs) if paid else np.zeros(len(pairs))
+        firsts = pointers(used).take(np.r_[starts, starts[-1]])
+        return faulty, firsts, 0 - own if mdp.minimize and paid else own, kinds.take(pairs)
+
+    moves, (faulty, firsts, earned, own_kinds) = in_parallel(operator.call, [read_moves, read_rest])
+    if faulty or ((firsts[1:-1] == firsts[:-2]) != terminal).any():
+        return None
+    graph = Graph(firsts, _with_endings(moves, own_kinds == LEAKING, mdp), earned)
     cancellation = np.max(cancelled, initial=0, where=used) if paid and np.ndim(cancelled) else 0.0
     if policy is not None and is_stochastic(policy):
         graph, more = _mixed(graph, weights.take(pairs))
         cancellation += more
     if not 0 < graph.moves.data.min(initial=1) <= graph.moves.data.max(initial=1) < np.inf:
         return None
-    return Reading(graph, float(cancellation), pairs, np.flatnonzero(allowed & ended))
+    return Reading(graph, float(cancellation), layout, pairs, idle)
 
 
-def actions_of(mdp: TableMDP) -> np.ndarray:
-    """The action of each pair; it broadcasts."""
-    layout = mdp._transitions.pairs
-    return layout.actions if isinstance(layout, ListedPairs) else np.arange(mdp.num_actions)
+def _starts(layout: Pairs) -> np.ndarray:
+    """``[S + 1]``: each state's first pair."""
+    if isinstance(layout, ListedPairs):
+        return np.asarray(layout.starts)
+    return np.arange(0, math.prod(layout.shape) + 1, layout.num_actions)
+
+
+def _table(mdp: TableMDP) -> csr_array:
+    """A view of the stored rows, with their padding."""
+    storage = mdp._transitions
+    assert isinstance(storage, Padded | Compressed)
+    count, width = math.prod(storage.pairs.shape), storage.entry_shape[-1]
+    if isinstance(storage, Compressed) and storage.starts is not None:
+        starts = storage.starts * width
+    else:
+        starts = np.arange(0, (count + 1) * width, width, dtype=np.int32)
+    chances = np.asarray(storage.probabilities, np.float64).reshape(-1)
+    return sparse(chances, np.reshape(storage.successors, -1), starts, mdp.num_states + 1)
 
 
 def _row_sums(table: csr_array, entries: np.ndarray) -> np.ndarray:
@@ -88,13 +123,14 @@ def _row_sums(table: csr_array, entries: np.ndarray) -> np.ndarray:
 
 
 def _rewards(
-    mdp: TableMDP, table: csr_array, owners: np.ndarray, leaks: np.ndarray
+    mdp: TableMDP, table: csr_array, leaks: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray | float]:
-    """Each pair's expected reward, to be maximised, and how much cancelled in it."""
+    """Each pair's expected reward or cost, and how much cancelled in it."""
     rewards = np.asarray(mdp._rewards, np.float64).reshape(-1)
-    rewards = 0 - rewards if mdp.minimize else rewards
-    if mdp.reward_per != "transition":
-        return rewards.take(owners) if mdp.reward_per == "state" else rewards, 0.0
+    if mdp.reward_per == "state":
+        return np.repeat(rewards, np.diff(_starts(mdp._transitions.pairs))), 0.0
+    if mdp.reward_per == "action":
+        return rewards, 0.0
     terms = np.where(table.data > 0, table.data * rewards[: table.nnz], 0)
     mass = np.where(leaks, 1, _row_sums(table, table.data))
     gains, losses = (_row_sums(table, np.maximum(x, 0)) for x in (terms, -terms))

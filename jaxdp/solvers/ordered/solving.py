@@ -1,22 +1,23 @@
 """The components in order: by sweeps where those are quick, and else by policy iteration."""
 
 import contextlib
-import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxdp.chains.components import Graph, Work, grouped, reaching, sparse, strong_components
+from jaxdp.chains.components import Components, Graph, Work, sparse, strong_components
 from jaxdp.solution import Status
 from jaxdp.solvers.ordered.improvement import Outcome
 from jaxdp.solvers.ordered.loops import solve_loops
-from jaxdp.solvers.ordered.sweeps import EPSILON, LARGEST, Bonus, Buffers, Rule, sweep
+from jaxdp.solvers.ordered.sweeps import EPSILON, LARGEST, LOWER, Bonus, Buffers, Rule, sweep
 
 # A slow component takes the next cyclic ones along, up to this many states or this share of
 # all. Many small ones then share the fixed costs of policy iteration.
 _WINDOW, _SHARE = 100_000, 1 / 32
-
+# The rows of a larger component do not fit in a core's cache, so their order in memory matters.
+_CACHED = 1 << 14
 
 # An error this small meets any relative tolerance, since smaller values may have underflowed.
 _NEGLIGIBLE = 1e-280
@@ -81,7 +82,7 @@ def solve(
     answers: list[Answer] = []
     for attempt, bonus in enumerate([tolerance.bonus(), Bonus(), Bonus()], 1):
         rule = Rule(bonus, must_end, cancellation, capped=attempt == 3)
-        outcome, late = _carry_out(_solve_in_order(graph, values, rule), out_of_time)
+        outcome, late = _carry_out(_attempt(graph, values, rule), out_of_time)
         answer = _answer(outcome, tolerance.dtype, attempt)
         if answer.status != Status.STALLED:
             return answer
@@ -107,65 +108,85 @@ def _carry_out(work: Work[Outcome], out_of_time: Callable[[], bool]) -> tuple[Ou
 
 
 def _answer(outcome: Outcome, dtype: type, attempt: int) -> Answer:
-    (low, high), status = outcome.bounds.T, Status.STALLED
-    values = low / 2 + high / 2
-    values[abs(values) < _NEGLIGIBLE] = 0
+    (low, high), status = outcome.bounds, Status.STALLED
+    values = (low + high) / 2  # only an invalid value is large enough to overflow
+    values[(values < _NEGLIGIBLE) & (values > -_NEGLIGIBLE)] = 0
     values = values.astype(dtype, copy=False).astype(np.float64, copy=False)
-    errors = np.fmax(np.maximum(high - values, values - low) * (1 + 2 * EPSILON), 0)
+    errors = high - values
+    np.maximum(errors, values - low, out=errors)
+    errors *= 1 + 2 * EPSILON
+    np.fmax(errors, 0, out=errors)  # which is NaN between equal infinities
     if (low == np.inf).any():
         status = Status.UNBOUNDED
-    elif outcome.proved and (~(abs(values) < LARGEST) & (high != -np.inf)).any():
+    elif outcome.proved and (~((values > -LARGEST) & (values < LARGEST)) & (high != -np.inf)).any():
         status = Status.INVALID
     if status != Status.STALLED or not outcome.proved:
         errors[:] = np.inf
     return Answer(values, errors, outcome.policy, status, attempt)
 
 
-def _solve_in_order(graph: Graph, values: np.ndarray, rule: Rule) -> Work[Outcome]:
-    labels, live = strong_components(graph), ~graph.terminal
-    if not rule.must_end and labels.max() < 0.9 * graph.size:
-        # Cycles from which nothing can be earned or lost are worth 0, and need no sweeps.
-        paying = graph.any_pair(graph.rewards != 0) | (graph.terminal & (values != 0))
-        if (live & ~paying).any():
-            live = np.zeros_like(live)
-            live[reaching(graph, paying)] = True
-            values, live = np.where(live, values, 0), live & ~graph.terminal
-    # Models are mostly numbered outwards from their start, so later states are nearer the end.
-    order, starts = grouped(labels, np.flatnonzero(live)[::-1])
-    model, plain = Buffers.of(graph, order, starts), dataclasses.replace(rule, capped=False)
-    bounds, choices = (
-        np.broadcast_to(x[:, None], (len(x), 2)) for x in (values, graph.starts[:-1])
-    )
-    starts, component, proved = model.component_starts[: model.components + 1], 0, True
+def _attempt(graph: Graph, values: np.ndarray, rule: Rule) -> Work[Outcome]:
+    # States from which nothing can be earned or lost are worth 0, and need no sweeps.
+    paying = None if rule.must_end else values != 0
+    if paying is not None and graph.rewards.any():
+        paying |= graph.any_pair(graph.rewards != 0)
+    order, opens = components = strong_components(graph, paying)
+    if (worst := graph.rewards.min(initial=0)) < 0 and graph.rewards.max() <= 0:
+        # From above, costs would build up by one step a sweep in every cycle. From below, a way
+        # out is taken as soon as it is seen.
+        values = values.copy()
+        values[order] = max(worst * len(order), -LARGEST)
+    bounds = np.broadcast_to(values, (2, graph.size))
+    sizes = np.diff(np.flatnonzero(opens), append=len(opens))
+    if 4 * sizes[sizes > _CACHED].sum() <= len(order):
+        return (yield from _in_order(components, rule, graph, bounds))
+    renumbered = functools.partial(_in_order, Components(np.arange(len(order)), opens), rule)
+    return (yield from _in_part(renumbered, graph, order, Outcome(bounds, graph.starts[:-1], True)))
+
+
+def _in_order(
+    components: Components, rule: Rule, graph: Graph, bounds: np.ndarray
+) -> Work[Outcome]:
+    """Sweep up to a slow component, solve that by policy iteration, and go on."""
+    model, done = Buffers.of(graph, components), 0
+    starts = model.component_starts[: model.components + 1]
+    known = Outcome(bounds, graph.starts[:-1], True)
     with contextlib.suppress(TimeoutError):
-        while (proved or rule.capped) and (proved or bounds.max() < np.inf):
-            bounds, choices, cursor = yield from sweep(model, plain, bounds, choices, component)
-            if not cursor.slow:
-                return Outcome(bounds, choices[:, 0], proved)
-            begin = starts[cursor.component]
-            reach = np.searchsorted(starts, begin + max(_WINDOW, int(_SHARE * graph.size)))
-            cyclic = np.flatnonzero(model.cyclic[cursor.component : reach - 1])
-            component = int(cursor.component + 1 + cyclic.max(initial=0))
-            states = np.sort(order[begin : starts[component]])
-            window, pairs, outside = _window(graph, states)
-            bounds, choices = bounds.copy(), choices.copy()
+        while known.proved or (rule.capped and known.bounds.max() < np.inf):
+            swept = yield from sweep(model, rule.plain(), known.bounds, known.policy, done)
+            known = Outcome(np.array(swept.bounds), swept.choices[LOWER], known.proved)
+            if (slow := swept.component) == model.components:
+                return known
             # Sweeps may have left an infinity that the graph will not confirm.
-            bounds[states] = np.nan_to_num(bounds[states], posinf=0, neginf=0)
-            outcome = yield from solve_loops(window, bounds[np.r_[states, outside]], rule)
-            bounds[states], proved = outcome.bounds[: len(states)], proved and outcome.proved
-            choices[states, 0] = pairs[outcome.policy[: len(states)]]
-    return Outcome(bounds, choices[:, 0], False)
+            unsolved = np.zeros(graph.size, bool)
+            unsolved[components.order[starts[slow] :]] = True
+            known.bounds[np.isinf(known.bounds) & unsolved] = 0
+            reach = np.searchsorted(starts, starts[slow] + max(_WINDOW, int(_SHARE * graph.size)))
+            done = slow + 1 + int(np.flatnonzero(model.cyclic[slow : reach - 1]).max(initial=0))
+            states = np.sort(components.order[starts[slow] : starts[done]])
+            known = yield from _in_part(
+                functools.partial(solve_loops, rule=rule), graph, states, known
+            )
+    return known._replace(proved=False)
 
 
-def _window(graph: Graph, states: np.ndarray) -> tuple[Graph, np.ndarray, np.ndarray]:
-    """These states as a model, their pairs, and the other states that it has as terminal ones."""
+def _in_part(
+    solve: Callable[..., Work[Outcome]], graph: Graph, states: np.ndarray, known: Outcome
+) -> Work[Outcome]:
+    """Solve ``states`` as a model of their own, in which the others are terminal."""
     pairs, starts = graph.pairs_of(states)
     rows, numbers = graph.moves[pairs], np.zeros(graph.size, np.int32)
     numbers[rows.indices] = 1
     numbers[states] = 0
-    outside = np.flatnonzero(numbers)
-    size = len(states) + len(outside)
-    numbers[np.r_[states, outside]] = np.arange(size)
-    moves = sparse(rows.data, numbers.take(rows.indices), rows.indptr, size)
-    starts = np.pad(starts, (0, len(outside)), "edge")
-    return Graph(starts, moves, graph.rewards[pairs]), pairs, outside
+    included = np.r_[states, np.flatnonzero(numbers)]
+    numbers[included] = np.arange(len(included))
+    moves = sparse(rows.data, numbers.take(rows.indices), rows.indptr, len(included))
+    starts = np.pad(starts, (0, len(included) - len(states)), "edge")
+    bounds, policy = np.array(known.bounds), known.policy.copy()
+    found = yield from solve(
+        Graph(starts, moves, graph.rewards.take(pairs)), bounds.take(included, 1)
+    )
+    for side, values in zip(bounds, found.bounds, strict=True):
+        side[states] = values[: len(states)]
+    policy[states] = pairs.take(found.policy[: len(states)])
+    return Outcome(bounds, policy, known.proved and found.proved)

@@ -7,9 +7,11 @@ import numpy as np
 
 from jaxdp.chains.components import runs
 from jaxdp.models.base import MDP
+from jaxdp.models.table import REWARD_RANKS, TableMDP
 from jaxdp.transitions.compressed import Compressed
 from jaxdp.transitions.padded import Padded
 from jaxdp.transitions.pairs import ListedPairs
+from jaxdp.transitions.stencil import Stencil
 
 _MOVES, _WIDTH = 16, 16  # a thin model gains no more states than this with each of so many moves
 
@@ -23,7 +25,28 @@ def spreads_widely(mdp: MDP) -> bool:
     return False
 
 
-def is_deep(mdp: MDP, moves: int) -> bool:
+def is_deep(mdp: MDP) -> bool:
+    """Whether the loop, which reads all entries for each move, would take long to search it."""
+    return _lies_beyond(mdp, 200_000_000 // mdp.sweep_entries)
+
+
+def is_open_grid(mdp: TableMDP) -> bool:
+    """Whether it is a large grid in which every step costs, which shifted vectors sweep quickly."""
+    # A smaller one is solved before the loop is compiled.
+    if mdp.num_states <= 20_000 or not isinstance(mdp._transitions, Padded) or looks_thin(mdp):
+        return False
+    costly = mdp.signed(np.asarray(mdp._rewards)) < 0
+    for _ in range(REWARD_RANKS[mdp.reward_per] - 1):
+        costly = costly.all(-1)
+    return (
+        (costly | (False if mdp._terminal is None else np.asarray(mdp._terminal))).all()
+        and isinstance(mdp.fastest_form().transition_storage, Stencil)
+        # On a grid, the loop's search reads only the states for each move.
+        and not _lies_beyond(mdp, 4_000_000_000 // mdp.num_states)
+    )
+
+
+def _lies_beyond(mdp: MDP, moves: int) -> bool:
     """Whether some state is so many moves from a sampled one."""
     farthest = itertools.islice(_frontiers(mdp, mdp.num_states // 2), moves, None)
     return moves < mdp.num_states and next(farthest, None) is not None

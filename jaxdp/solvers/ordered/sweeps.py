@@ -5,22 +5,26 @@ error, and within a cycle by a small bonus too. Suppose that in one sweep no u r
 falls, by more than the bonus. The bonus then covers every successor that was read before it
 changed, so Tu < u and T_π l > l. The first shows that every loop loses and that v* ≤ u. The second
 then shows that the policy π ends and earns at least l.
+
+Neither side reads the other, so each has a core to itself.
 """
 
-import functools
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, in_parallel
 from jaxdp.axes import pytree, static
-from jaxdp.chains.components import Graph, Work
-from jaxdp.chains.scalar import as_one, at, capacities, loop, padded, put, repeat, run
+from jaxdp.chains.components import Components, Graph, Work
+from jaxdp.chains.scalar import as_one, at, loop, padded, put, repeat, run
 
 EPSILON, TINY, HUGE = (float(getattr(np.finfo(float), name)) for name in ("eps", "tiny", "max"))
 LARGEST = 1e288  # of a value whose products cannot overflow, even with scaled probabilities
+LOWER, UPPER = 0, 1
 _SLICE = 1 << 24  # entries read in one call: about a tenth of a second
 _RUN = 1 << 14  # the most acyclic states between two chances to end a slice
 # Policy iteration is quicker than sweeps whose change, after a start, does not fall at this rate.
@@ -49,6 +53,8 @@ def rounding(terms: Array, size: Array, visits: Array) -> Array:
 
 @pytree
 class Rule:
+    """How to sweep."""
+
     bonus: Bonus
     must_end: bool  # staying in a free loop is not an option
     cancellation: float = 0.0  # the most that cancelled in forming an expected reward
@@ -57,6 +63,9 @@ class Rule:
     # gains nothing is worth at most its best successor, exactly, which caps what builds up. An
     # upper value then rises only if it must, and the proof is a sweep in which none does.
     capped: bool = static(default=False)
+
+    def plain(self, sweeps: int = 0) -> "Rule":
+        return dataclasses.replace(self, sweeps=sweeps, capped=False)
 
 
 class Buffers(NamedTuple):
@@ -72,94 +81,76 @@ class Buffers(NamedTuple):
     cyclic: np.ndarray
     components: int
     unit: float  # probabilities and rewards are multiples of this
+    slice_states: int
 
     @classmethod
-    def of(cls, graph: Graph, order: np.ndarray, starts: np.ndarray) -> "Buffers":
-        moves, rewards, unit = graph.moves, graph.rewards, 1.0
-        probabilities, sizes = moves.data, abs(rewards)
-        if probabilities.min(initial=1) < TINY or ((sizes < TINY) & (sizes > 0)).any():
+    def of(cls, graph: Graph, components: Components) -> "Buffers":
+        probabilities, rewards, unit = graph.moves.data, graph.rewards, 1.0
+        subnormal = (rewards > -TINY) & (rewards < TINY) & (rewards != 0)
+        if probabilities.min(initial=1) < TINY or subnormal.any():
             unit = 2.0**-64  # XLA reads subnormal numbers as 0
             probabilities, rewards = probabilities / unit, rewards / unit
-        states, entries = capacities(graph.size, moves.nnz)
-        cyclic, kept = np.diff(starts) > 1, np.ones(len(starts), bool)
-        kept[1:-1] = cyclic[1:] | cyclic[:-1]
-        kept[::_RUN] = True
-        starts, cyclic = starts[kept], cyclic[kept[:-1]]
+        opens = np.append(components.opens, True)
+        cyclic, joined = ~(opens[:-1] & opens[1:]), np.zeros_like(opens)
+        joined[1:-1] = ~(cyclic[:-1] | cyclic[1:])
+        joined[::_RUN] = False
+        starts, (states, entries, _) = np.flatnonzero(opens & ~joined), map(len, graph.padded)
         return cls(
-            padded(graph.starts, states, np.int32),
-            padded(moves.indptr, entries, np.int32),
-            padded(moves.indices, entries, np.int32),
-            padded(probabilities, entries, np.float64),
-            padded(rewards, entries, np.float64),
-            padded(order, states, np.int32),
-            padded(starts, states, np.int32),
-            padded(cyclic, states, np.bool_),
+            *graph.padded,
+            *padded(entries, np.float64, probabilities, rewards),
+            *padded(states, np.int32, components.order, starts),
+            *padded(states, np.bool_, cyclic[starts[:-1]]),
             len(starts) - 1,
             unit,
+            1 + _SLICE * graph.size // max(graph.size, len(probabilities)),
         )
 
 
 class Cursor(NamedTuple):
+    """How far one side has come."""
+
     component: Array | int = 0
     sweeps: Array | int = 0  # of that component
     slow: Array | bool = False  # halted there
-    lower_holds: Array | bool = True  # in the components before it
-    upper_holds: Array | bool = True
+    holds: Array | bool = True  # whether its last sweep of each component before it was a proof
+
+
+class Swept(NamedTuple):
+    """Each field but the last has the lower side's result, and then the upper side's."""
+
+    bounds: list[np.ndarray]  # [S]
+    choices: list[np.ndarray]  # [S]: the pairs that attain them
+    holds: list[bool]
+    component: int  # the first that was too slow, or the number of components
 
 
 def sweep(
-    model: Buffers, rule: Rule, bounds: np.ndarray, choices: np.ndarray, component: int = 0
-) -> Work[tuple[np.ndarray, np.ndarray, Cursor]]:
-    """Improve ``bounds[S, 2]`` from ``component`` on, and the pairs that attain them."""
-    size, room, cursor = len(bounds), len(model.order), Cursor(component)
-    state = padded(bounds, room, np.float64).ravel(), padded(choices, room, np.int32).ravel()
-    while cursor.component < model.components and not cursor.slow:
-        if cursor.component > component or cursor.sweeps:
-            try:
+    model: Buffers, rule: Rule, bounds: Any, policy: np.ndarray, component: int = 0
+) -> Work[Swept]:
+    """Improve ``bounds[2, S]`` from ``component`` on. Other states keep the pairs of ``policy``."""
+    size, room = len(policy), len(model.order)
+    # There is nothing to cap on the lower side, which needs no more than a few sweeps.
+    rules = rule.plain(_START) if rule.capped else rule, rule
+    values, choices = padded(room, np.float64, *bounds), padded(room, np.int32, policy) * 2
+    cursors, end = [Cursor(component)] * 2, model.components
+
+    def advance(side: int) -> None:
+        given = rules[side], 2.0 * side - 1, values[side], choices[side], cursors[side]
+        values[side], choices[side], cursors[side] = run(_advance, model, *given)
+
+    def unfinished() -> list[int]:
+        return [side for side in (LOWER, UPPER) if cursors[side].component < end]
+
+    while unfinished():
+        in_parallel(advance, unfinished())
+        end = min([end, *(int(cursor.component) for cursor in cursors if cursor.slow)])
+        try:
+            if unfinished():
                 yield
-            except TimeoutError:  # the values so far are still of use
-                cursor = cursor._replace(slow=True, lower_holds=False, upper_holds=False)
-                break
-        *state, cursor = run(_advance, model, rule, *state, cursor)
-    return state[0].reshape(-1, 2)[:size], state[1].reshape(-1, 2)[:size], cursor
-
-
-def _lookahead(
-    model: Buffers, rule: Rule, bounds: jax.Array, state: jax.Array, pair: jax.Array
-) -> tuple[jax.Array, ...]:
-    """Bounds on what ``pair`` earns if it is repeated until the state changes.
-
-    Also the size of its terms, and an upper bound that needs no rounding, or inf.
-    """
-
-    def add(entry: jax.Array, carry: tuple) -> tuple:
-        successor, weight = at(model.successors, entry), at(model.probabilities, entry)
-        stays = successor == state
-        low, high = (jnp.where(stays, 0, at(bounds, 2 * successor + side)) for side in (0, 1))
-        away, (*sums, highest) = jnp.where(stays, 0, weight), carry
-        terms = away * low, away * high, away * _larger(-low, high), away, weight
-        return *map(jnp.add, sums, terms), jnp.where(stays, highest, _larger(high, highest))
-
-    first, last = at(model.row_starts, pair), at(model.row_starts, pair + 1)
-    start = *[np.float64(0)] * 5, np.float64(-np.inf)
-    low, high, later, away, whole, highest = loop(first, last, add, start)
-    paid, visits = at(model.rewards, pair), 1 / away
-    reward = paid * (whole * model.unit)
-    size = (later + abs(reward) + rule.cancellation * whole) * visits
-    margin = rounding(last - first, size, visits)
-    low, high = (reward + low) * visits - margin, (reward + high) * visits + margin
-    # NaN is never chosen, and so stands for -inf. An overflow must not be taken for that.
-    high = jnp.where(~(high > -HUGE / 2) & (later < np.inf), -HUGE / 2, high)
-    idle = jnp.where(
-        paid > 0, np.inf, jnp.where(paid < 0, -np.inf, jnp.where(rule.must_end, -np.inf, 0))
-    )
-    cap = jnp.where((paid > -rule.cancellation) | (away == 0), np.inf, highest)
-    return (
-        jnp.where(away > 0, low, idle),
-        jnp.where(away > 0, high, idle),
-        jnp.where(size < np.inf, size, 0),
-        cap,
-    )
+        except TimeoutError:  # the values so far are still of use
+            end = min(int(cursor.component) for cursor in cursors)
+    holds = [bool(cursor.holds) and end == model.components for cursor in cursors]
+    return Swept([x[:size] for x in values], [x[:size] for x in choices], holds, end)
 
 
 def _larger(first: jax.Array, second: jax.Array) -> jax.Array:
@@ -167,72 +158,104 @@ def _larger(first: jax.Array, second: jax.Array) -> jax.Array:
     return jnp.where(first > second, first, second)
 
 
-def _back_up(
-    model: Buffers, rule: Rule, cyclic: jax.Array, place: jax.Array, carry: tuple
-) -> tuple:
-    """One state. Also tracks the largest relative changes that the bonus does not cover."""
-    bounds, choices, fall, rise, work = carry
+class _Side(NamedTuple):
+    """What stays the same throughout one sweep of a component."""
 
-    def read() -> tuple:
-        state = at(model.order, place)
-        return state, at(bounds, 2 * state), at(bounds, 2 * state + 1)
+    model: Buffers
+    rule: Rule
+    sign: jax.Array  # outwards: -1 for lower values, and 1 for upper ones
+    cyclic: jax.Array
 
-    def bonus(size: jax.Array) -> jax.Array:
-        return jnp.where(cyclic, rule.bonus.of(size, jnp), 0)
+    def lookahead(self, values: jax.Array, state: jax.Array, pair: jax.Array) -> tuple:
+        """A bound on what ``pair`` earns if it is repeated until the state changes.
 
-    def better(pair: jax.Array, best: tuple) -> tuple:
-        low, high, size, cap = _lookahead(model, rule, bounds, state, pair)
-        values = [low - bonus(size), high + bonus(size)]
-        if rule.capped:
-            raised = jnp.minimum(values[1] + _LEAP * abs(values[1]), cap)
-            values[1] = jnp.where(jnp.minimum(values[1], cap) > old_high, raised, old_high)
-        wins = [value > old for value, old in zip(values, best[:2], strict=True)]
-        options = zip(wins * 2, (*values, pair, pair), best, strict=True)
-        return tuple(jnp.where(*option) for option in options)
+        Also an upper bound that needs no rounding, or inf.
+        """
+        model, rule, sign, cyclic = self
 
-    state, old_low, old_high = as_one(read)
-    first, last = at(model.state_starts, state), at(model.state_starts, state + 1)
-    low, high, *pairs = loop(first, last, better, (np.float64(-np.inf),) * 2 + (first,) * 2)
-    size = _larger(-old_low, old_high) + TINY
-    rises = high > old_high if rule.capped else high - old_high > bonus(size)
-    fall = _larger(
-        jnp.where(cyclic & (old_low - low > bonus(size)), (old_low - low) / size, 0), fall
-    )
-    rise = _larger(jnp.where(cyclic & rises, (high - old_high) / size + EPSILON, 0), rise)
-    rise = jnp.where(high == np.inf, np.inf, rise)  # the graph must confirm that
-    for side, value in enumerate((low, high)):
-        bounds = put(bounds, 2 * state + side, value)
-        choices = put(choices, 2 * state + side, pairs[side])
-    work += at(model.row_starts, last) - at(model.row_starts, first)
-    return bounds, choices, fall, rise, work
+        def add(entry: jax.Array, carry: tuple) -> tuple:
+            successor, weight = at(model.successors, entry), at(model.probabilities, entry)
+            stays, (*sums, highest) = successor == state, carry
+            value, away = jnp.where(stays, 0, at(values, successor)), jnp.where(stays, 0, weight)
+            terms = weight * value, weight * abs(value), away, weight
+            return *map(jnp.add, sums, terms), jnp.where(stays, highest, _larger(value, highest))
+
+        first, last = at(model.row_starts, pair), at(model.row_starts, pair + 1)
+        start = *[np.float64(0)] * 4, np.float64(-np.inf)
+        total, later, away, whole, highest = loop(first, last, add, start)
+        paid, visits = at(model.rewards, pair), 1 / away
+        reward = paid * (whole * model.unit)
+        size = (later + abs(reward) + rule.cancellation * whole) * visits
+
+        def bound(counted: jax.Array) -> jax.Array:
+            margin = rounding(last - first, size, visits) + cyclic * rule.bonus.of(counted, jnp)
+            return (reward + total) * visits + sign * margin
+
+        def extreme() -> jax.Array:
+            """For a pair that never leaves, or whose terms are huge or infinite."""
+            free = jnp.where(rule.must_end, -np.inf, 0)
+            idle = jnp.where(paid > 0, np.inf, jnp.where(paid < 0, -np.inf, free))
+            value = bound(jnp.where(size < np.inf, size, 0))
+            # NaN is never chosen, and so stands for -inf. An overflow must not be taken for that.
+            value = jnp.where((sign > 0) & (later < np.inf), _larger(value, -HUGE / 2), value)
+            return jnp.where(away > 0, value, idle)
+
+        cap = jnp.where((paid > -rule.cancellation) | (away == 0), np.inf, highest)
+        return lax.cond(size < HUGE / 2, lambda: bound(size), extreme), cap
+
+    def back_up(self, place: jax.Array, carry: tuple) -> tuple:
+        """One state. Also tracks the relative changes that the bonus does not cover."""
+        (model, rule, sign, _), (values, choices, change, holds) = self, carry
+
+        def better(pair: jax.Array, best: tuple) -> tuple:
+            value, cap = self.lookahead(values, state, pair)
+            if rule.capped:
+                raised = jnp.minimum(value + _LEAP * abs(value), cap)
+                value = jnp.where(jnp.minimum(value, cap) > old, raised, old)
+            return _larger(value, best[0]), jnp.where(value > best[0], pair, best[1])
+
+        state, old = as_one(lambda: (state := at(model.order, place), at(values, state)))
+        first, last = at(model.state_starts, state), at(model.state_starts, state + 1)
+        new, pair = loop(first, last, better, (np.float64(-np.inf), first))
+        size, step = abs(old) + TINY, new - old
+        moved = new > old if rule.capped else abs(step) > rule.bonus.of(size, jnp)
+        change = _larger(jnp.where(moved, abs(step) / size + EPSILON, 0), change)
+        holds &= ~moved | (sign * step < 0)
+        change = jnp.where(new == np.inf, np.nan, change)  # the graph must confirm that
+        return put(values, state, new), put(choices, state, pair), change, holds
 
 
 def _advance(
-    model: Buffers, rule: Rule, bounds: jax.Array, choices: jax.Array, cursor: Cursor
+    model: Buffers,
+    rule: Rule,
+    sign: jax.Array,
+    values: jax.Array,
+    choices: jax.Array,
+    cursor: Cursor,
 ) -> tuple[jax.Array, jax.Array, Cursor]:
-    """One slice of `sweep`."""
+    """One slice of one side of `sweep`."""
 
     def sweep_once(carry: tuple) -> tuple:
-        bounds, choices, cursor, pace, work = carry
-        begin, end = (at(model.component_starts, cursor.component + side) for side in (0, 1))
-        back_up = functools.partial(_back_up, model, rule, at(model.cyclic, cursor.component))
-        start = bounds, choices, np.float64(0), np.float64(0), work
-        bounds, choices, fall, rise, work = loop(begin, end, back_up, start)
-        change, sweeps = _larger(fall, rise), cursor.sweeps + 1
-        done = (change == 0) | (sweeps == rule.sweeps)
+        values, choices, cursor, pace, work = carry
+        begin, end = (at(model.component_starts, cursor.component + x) for x in (0, 1))
+        cyclic = at(model.cyclic, cursor.component)
+        back_up = _Side(model, rule, sign, cyclic.astype(np.float64)).back_up
+        start = values, choices, np.float64(0), np.True_
+        values, choices, change, holds = loop(begin, end, back_up, start)
+        endless, sweeps = jnp.isnan(change), cursor.sweeps + 1
+        done = (change == 0) | ~(cyclic | endless) | (sweeps == rule.sweeps)
         pace = jnp.where(sweeps > _START, pace * _RATE, 1)
         cursor = Cursor(
             cursor.component + done,
             jnp.where(done, 0, sweeps),
-            (rule.sweeps == 0) & (sweeps > _START) & (change > pace),
-            cursor.lower_holds & (~done | (fall == 0)),
-            cursor.upper_holds & (~done | (rise == 0)),
+            ~done & (rule.sweeps == 0) & (sweeps > _START) & ~(change <= pace),
+            cursor.holds & (~done | ((holds | ~cyclic) & ~endless)),
         )
-        return bounds, choices, cursor, pace, work
+        return values, choices, cursor, pace, work + (end - begin)
 
     def unfinished(carry: tuple) -> jax.Array:
         cursor, _, work = carry[2:]
-        return (cursor.component < model.components) & ~cursor.slow & (work < _SLICE)
+        return (cursor.component < model.components) & ~cursor.slow & (work < model.slice_states)
 
     pace = _RATE ** jnp.maximum(cursor.sweeps - _START, 0).astype(np.float64)
-    return repeat(unfinished, sweep_once, (bounds, choices, cursor, pace, np.int32(0)))[:3]
+    return repeat(unfinished, sweep_once, (values, choices, cursor, pace, np.int32(0)))[:3]

@@ -4,20 +4,52 @@ Such a model mixes slowly, so it takes a great many sweeps, but its LU factors a
 here is proved: the loop starts from these values.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
-from jaxdp.chains.components import Graph, owners_of, sparse
+from jaxdp.chains.components import Graph, owners_of
+from jaxdp.loop import Problem
+from jaxdp.runtime.batch import Batch
+from jaxdp.runtime.watch import Deadline, Watch
+from jaxdp.solution import Solution
+from jaxdp.solvers.ordered.reading import read
 
 # The most multiplications in a factorisation: for each state, and in all, which is about a second.
 _WORK_EACH, _WORK = 1000, 10**9
 _BACKUPS = 16  # between two evaluations, each of which costs about as much
 
 
-def estimate(
-    graph: Graph, patience: float | None, out_of_time: Callable[[], bool]
+def solve_from_estimate(
+    batch: Batch, may_sweep: bool, watch: Watch, loop: Callable[[Batch], Solution]
+) -> Solution:
+    """The ``loop``, from nearly its answer if every member has an estimate."""
+    (mdp, problem), found = batch.operands, []
+    listed = jax.tree.map(np.asarray, Batch.of(mdp.to_sparse(), problem))
+    for number in range(batch.size):
+        member, asked = listed.take(number).operands
+        reading = read(member, getattr(asked.algorithm, "policy", None), paid=True)
+        # Sweeps may need many times as long as an episode lasts.
+        patience = 0.15 / float(member._complement) if may_sweep else None
+        found.append(reading and _estimate(reading.graph, patience, watch.deadline))
+        if found[-1] is None or (watch.deadline.passed and len(found) < batch.size):
+            return loop(batch)
+    values, counts = (np.reshape(x, (*batch.shape, -1)) for x in zip(*found, strict=True))
+    settings = dataclasses.replace(
+        problem.settings, initial_values=values[..., :-1].astype(mdp.dtype)
+    )
+    solution = loop(Batch.of(mdp, Problem(problem.algorithm, settings)))
+    # The loop's first iteration repeats the last one here.
+    counts = np.asarray(solution.iterations) + counts[..., 0].astype(np.int32) - 1
+    return solution.replace(iterations=counts)
+
+
+@np.errstate(all="ignore")
+def _estimate(
+    graph: Graph, patience: float | None, deadline: Deadline
 ) -> tuple[np.ndarray, int] | None:
     """The values ``[S]`` and the number of evaluations; None if sweeps are the better way.
 
@@ -33,7 +65,6 @@ def estimate(
     rows, rewards, owners = graph.moves[pairs], graph.rewards.take(pairs), owners_of(starts)
     rows.data /= np.repeat(rows @ np.ones(graph.size), np.diff(rows.indptr))
     rows, firsts = rows[:, order], starts[:-1]
-    rows = sparse(rows.data, rows.indices, rows.indptr, len(order))
 
     def backup(q: np.ndarray) -> np.ndarray:
         best = q.take(firsts)
@@ -55,13 +86,13 @@ def estimate(
         better = gains > 16 * np.finfo(float).eps * abs(values).max()
         if not np.isfinite(residual := gains.max()):
             return None
-        if not better.any() or out_of_time():
+        if not better.any() or deadline.passed:
             break
         if patience is not None:
             least, backups = (residual, _BACKUPS) if residual < least / 2 else (least, 2 * backups)
             if backups > patience:
                 return None
-            for _ in itertools.takewhile(lambda _: not out_of_time(), range(backups)):
+            for _ in itertools.takewhile(lambda _: not deadline.passed, range(backups)):
                 q = rewards + rows @ backup(q)
             better = backup(q) > q.take(policy)
         policy = np.where(better, greedy(q), policy)
