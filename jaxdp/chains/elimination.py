@@ -25,7 +25,7 @@ def expected_visits(moves: Array, exits: Array) -> Array:
 
     def eliminate(number: Array, system: tuple[Array, Array]) -> tuple[Array, Array]:
         matrix, exits = system
-        at = number * size
+        at = number.astype(np.int32) * size  # int64 cannot be vmapped inside a float32 `jit`
         rows = lax.dynamic_slice_in_dim(matrix, at, size, 0)
         columns = lax.dynamic_slice_in_dim(matrix, at, size, 1)
         own_exits = lax.dynamic_slice_in_dim(exits, at, size)
