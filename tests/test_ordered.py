@@ -5,9 +5,10 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from scipy.sparse import csgraph
 
 from jaxdp import Status
-from jaxdp.chains.components import Graph, pointers, sparse
+from jaxdp.chains.components import Graph, pointers, sparse, strong_components
 from jaxdp.solvers.ordered.solving import Tolerance, solve
 
 INF = float("inf")
@@ -144,6 +145,23 @@ def test_a_subnormal_way_out_of_a_cycle_gives_no_false_bound():
 def test_an_overflow_is_not_taken_for_an_infinite_value(reward):
     answer = solved(graph_of([[(reward, {0: 1, 1: 1e-100})], []]))
     assert answer.status in (Status.INVALID, Status.STALLED) and answer.errors.max() == INF
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_components_agree_with_scipy_and_come_after_their_successors(seed):
+    rng, size = np.random.default_rng(seed), 300
+    near = (np.arange(size)[:, None] + rng.integers(-3, 5, (size, 3))) % size
+    rows = rng.permutation(size)[near].tolist() if seed == 0 else near.tolist()
+    graph = graph_of(
+        [[(0, dict.fromkeys(row[: rng.integers(1, 4)], 1))] * (rng.random() < 0.95) for row in rows]
+    )
+    targets, moves = rng.random(size) < 0.05, graph.adjacency()
+    order, opens = strong_components(graph, targets)
+    reaches = np.isfinite(csgraph.shortest_path(moves.toarray()))
+    assert sorted(order) == np.flatnonzero(reaches[:, targets].any(1) & ~graph.terminal).tolist()
+    among, ranks = reaches[order][:, order], np.cumsum(opens)
+    assert ((among & among.T) == (ranks[:, None] == ranks)).all()
+    assert not (among & (ranks[:, None] < ranks)).any()
 
 
 def test_the_haddad_monmege_chain():
