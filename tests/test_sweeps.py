@@ -83,6 +83,8 @@ def test_results_are_labelled_by_parameter():
     assert result.sel(chance=0.1 + 0.6, discount=0.9)["values"][0] == result["values"][1, 2, 0]
     with pytest.raises(KeyError, match=r"chance is never 0\.3"):
         result.sel(chance=0.3)
+    with pytest.raises(TypeError, match="one value of chance"):
+        result.sel(chance=SMALL["chance"])
 
     table = result.to_pandas()
     assert table[["discount", "chance"]].values.tolist() == [
@@ -108,7 +110,7 @@ def test_labels_of_any_values_survive_as_plain_arrays(tmp_path):
     loaded = SweepResult.from_arrays(archive.read(tmp_path / "file", "sweep"))
     labels = [axis.tolist() for axis in loaded.axes.values()]
     assert labels == [["007", "ε"], ["low", "mid", "high"], ["None"], [0], [str(2**70)]]
-    assert loaded.sel(text="007", named="mid")["echo"].item() == "007"
+    assert loaded.sel(text="007", named="mid", mixed=None)["echo"].item() == "007"
     np.testing.assert_allclose(loaded.sel(named="mid")["value"], 1 / 0.9, atol=1e-6)
 
 

@@ -1,6 +1,7 @@
 """What a sweep returns."""
 
 import dataclasses
+import numbers
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -204,6 +205,10 @@ def unpack_named(kind: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.nd
 
 
 def _find(name: str, labels: np.ndarray, value: Any) -> int:
+    if labels.dtype.kind == "U" and isinstance(value, tuple | numbers.Number | None):
+        value = str(value)  # as the sweep labelled it
+    if np.ndim(value):
+        raise TypeError(f"sel takes one value of {name}; for several, use to_xarray().sel")
     matches = labels == value
     if not matches.any() and labels.dtype.kind == "f" and not isinstance(value, str):
         rounding = 16 * np.finfo(labels.dtype).eps
