@@ -109,7 +109,8 @@ def forest(
     wait_reward: Parameter = 4.0,
     cut_reward: Parameter = 2.0,
     discount: Parameter = 0.9,
-) -> DenseMDP:
+    sparse: bool = False,
+) -> DenseMDP | SparseMDP:
     """Forest management, as in the MDP Toolbox. The state is the forest's age.
 
     Action 0 waits: the forest ages, or burns back to age 0 with probability `fire`. Action 1 cuts
@@ -122,9 +123,10 @@ def forest(
         wait_reward: ``[...]``, for leaving the oldest forest standing.
         cut_reward: ``[...]``, for cutting the oldest forest.
         discount: ``[...]``, from 0 to 1.
+        sparse: whether to return a `SparseMDP` instead of a `DenseMDP`.
 
     Returns:
-        A dense model with ``num_states`` states and 2 actions.
+        A model with ``num_states`` states and 2 actions.
 
     Examples:
         >>> jaxdp.solve(forest()).values.round(3)
@@ -133,10 +135,11 @@ def forest(
     check_sizes(2, num_states=num_states)
     age = np.arange(num_states)[:, None]
     cut = np.array([False, True])
-    one_hot = np.eye(num_states)
-    without_fire = one_hot[np.where(cut, 0, np.minimum(age + 1, num_states - 1))]
-    fire = probability("fire", fire, 3)
-    transitions = (1 - fire) * without_fire + fire * one_hot[0]
+    unburnt = np.where(cut, 0, np.minimum(age + 1, num_states - 1))
+    successors = np.stack([unburnt, 0 * unburnt], axis=-1)
+    fire = probability("fire", fire, 3) * ~cut[:, None]
+    burnt = np.broadcast_to([0.0, 1.0], successors.shape)
+    probabilities = burnt * fire + (1 - burnt) * (1 - fire)
 
     oldest = age == num_states - 1
     rewards = (
@@ -144,7 +147,8 @@ def forest(
         + real("cut_reward", cut_reward, 2) * (oldest & cut)
         + ((age > 0) & ~oldest & cut)
     )
-    return DenseMDP(transitions, rewards, discount, reward_per="action")
+    mdp = SparseMDP(successors, probabilities, rewards, discount, reward_per="action")
+    return mdp if sparse else mdp.to_dense()
 
 
 def gambler(
