@@ -76,6 +76,8 @@ def test_a_saved_model_and_a_saved_solution(solve):
     assert solve("forest.npz --start 2 -o out.npz") == [33.484]
     assert jaxdp.load("out.npz").policy.tolist() == [0, 0, 0]
     assert solve("forest.npz --rewards 1 --discount 0.5") == [2]
+    jaxdp.save("rates.npz", jaxdp.from_rates([[[0.0]]], [[1.0]], 0.5))
+    assert "a model of rates" in solve("rates.npz --rewards 1", status=2)
     assert "holds a Solution" in solve("out.npz", status=2)
 
 
@@ -172,6 +174,9 @@ def test_an_unclear_point_is_not_guessed(solve):
     assert "'1.250', in row 2" in solve("model.csv --discount 0", content, status=2)
     assert solve("model.csv --discount 0 --decimal point", content) == [1.25]
     assert solve("model.csv --discount 0 --decimal comma", content) == [1250]
+    content = content.replace("1.250", "1,250.5")
+    assert "--decimal point" in solve("model.csv --discount 0", content, status=2)
+    assert solve("model.csv --discount 0 --decimal point", content) == [1250.5]
 
 
 def test_a_failed_solve_writes_nothing(solve):

@@ -341,7 +341,7 @@ def test_an_episode_that_was_cut_short_did_not_end():
         assert np.asarray(mdp.to_dense().transitions).sum() == going_on
 
 
-@pytest.mark.parametrize("twin", ["1.0", 1])
+@pytest.mark.parametrize("twin", ["1.0", 1, "1.", "\N{FULLWIDTH DIGIT ONE}"])
 def test_a_log_with_one_number_in_two_spellings_is_refused(twin):
     log = pd.DataFrame({"state": ["1", "1"], "action": "go", "next_state": ["1", twin]})
     with pytest.raises(ValueError, match="the table also has '1'"):

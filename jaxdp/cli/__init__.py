@@ -1,6 +1,7 @@
 """The ``jaxdp`` command. It imports JAX only once its arguments are read, so help is instant."""
 
 import argparse
+import io
 import math
 import re
 import sys
@@ -16,12 +17,13 @@ _ADVICE = {
     r"terminal=\[\.\.\.\]": "--terminal",
     r"^terminal lists": "an option names",
     r"pass table\.assign\(reward=0\)": "pass --rewards 0",
+    r"must describe a set of states": r"\g<0>, such as the goal that follows F in a query",
     r"make the state terminal": "name the state with --terminal",
     r"\b(normalize|minimize)=True": r"--\1",
     r"\b(constants|rewards)=": r"--\1 ",
     rf"\b({'|'.join(_COLUMNS)})=(?=['\".])": r"--column \1=",
     r"tell pandas what the comma means.*": (
-        "pass --decimal comma if the comma is the decimal mark, or else remove it"
+        "pass --decimal comma if the comma marks decimals, or --decimal point if it marks thousands"
     ),
     r", for instance with skiprows.*|; if the file says None or NA.*": "",
     r", or list both in labels=.*|, or pass episodic=True.*": "",
@@ -137,6 +139,8 @@ def _column(text: str) -> tuple[str, str]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. The status is 0, 1 if the model could not be solved, or 2 for bad input."""
     given = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a label's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _check_question(given)
         from jaxdp.cli.solving import solve_file

@@ -9,6 +9,7 @@ import numpy as np
 import jaxdp
 from jaxdp.interop.storm import SUFFIXES
 from jaxdp.models import MDP
+from jaxdp.models.rates import RateMDP
 
 _CSV, _STORM, _SAVED = "a CSV file", "a Storm file", "a saved model"
 _KINDS = {".npz": _SAVED} | dict.fromkeys((".csv", ".tsv", ".txt"), _CSV)
@@ -94,6 +95,8 @@ def _read_saved(given: Namespace, has_costs: bool) -> MDP:
     mdp = jaxdp.load(given.file)
     if not isinstance(mdp, MDP):
         raise ValueError(f"{given.file} holds a {type(mdp).__name__}, not a model")
+    if isinstance(mdp, RateMDP) and (given.discount or given.rewards is not None):
+        raise ValueError("a model of rates has no steps for --discount or --rewards to apply to")
     if isinstance(given.rewards, str):
         raise ValueError(f"a saved model has no rewards called {given.rewards!r}")
     changes: dict[str, Any] = {"minimize": True} if has_costs else {}
@@ -101,7 +104,4 @@ def _read_saved(given: Namespace, has_costs: bool) -> MDP:
         shape = (-1, *[1] * len(mdp.batch_shape)) if len(given.discount) > 1 else ()
         changes["discount"] = np.reshape(given.discount, shape)
         changes |= {"discount_per": None} if mdp.discount_per else {}
-    try:
-        return mdp.replace(**changes) if changes else mdp
-    except TypeError as error:  # a model of rates has other arguments
-        raise ValueError(f"the options do not suit the model in {given.file}: {error}") from None
+    return mdp.replace(**changes) if changes else mdp

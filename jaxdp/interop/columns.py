@@ -109,7 +109,10 @@ class Columns:
         cells = self._cells[role]
         if cells.dtype.kind in "biuf":
             return cells.to_numpy(np.float32 if cells.to_numpy().dtype == np.float32 else float)
-        parsed = np.fromiter(map(_number, cells.tolist()), float)
+        try:
+            parsed = cells.to_numpy(object).astype(float)
+        except (TypeError, ValueError):  # far slower, but it reads more spellings
+            parsed = np.fromiter(map(_number, cells.tolist()), float)
         for position in np.flatnonzero(np.isnan(parsed))[:1]:
             comma = re.fullmatch(_WITH_COMMA, str(cells.iloc[position]))
             hint = "; tell pandas what the comma means, with decimal=',' or thousands=','"

@@ -14,6 +14,7 @@ from jaxdp.interop.columns import plain
 
 _MOST_TITLE_LINES, _LONGEST_HEADER = 100, 100_000
 _THOUSANDS = re.compile(r"\s*[-+\N{MINUS SIGN}]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?\s*")
+_SWAPPED = str.maketrans(".,", ",.")
 _NUMERIC = re.compile(r"\s*[-+\N{MINUS SIGN}]?[\d.,]+(e[-+]?\d+)?\s*%?\s*", re.IGNORECASE)
 
 
@@ -61,10 +62,9 @@ def read_csv(
     header = [name.strip() or f"Unnamed: {place}" for place, name in enumerate(header)]
     table = pd.DataFrame(body, pd.RangeIndex(first, first + len(body)), header, dtype=object)
     amounts = [place for place, name in enumerate(header) if plain(name) not in wanted]
-    if decimal == "comma":
-        for place in amounts:
-            table.isetitem(place, table.iloc[:, place].map(_with_point))
-    elif decimal is None and separator != ",":
+    if decimal:
+        table.iloc[:, amounts] = table.iloc[:, amounts].map(_plain_number, decimal=decimal)
+    elif separator != ",":
         _refuse_unclear_points(table.iloc[:, amounts])
     return table
 
@@ -81,10 +81,10 @@ def _refuse_unclear_points(amounts: pd.DataFrame) -> None:
         )
 
 
-def _with_point(cell: str) -> str:
-    """Where the comma is the decimal mark, a point can only stand between thousands."""
-    if not _NUMERIC.fullmatch(cell):
-        return cell
+def _plain_number(cell: str, decimal: str) -> str:
+    """With a decimal point and no mark between thousands, if the cell is a number."""
+    if decimal == "point":
+        return cell.replace(",", "") if _THOUSANDS.fullmatch(cell.translate(_SWAPPED)) else cell
     if _THOUSANDS.fullmatch(cell):
         cell = cell.replace(".", "")
-    return cell.replace(",", ".")
+    return cell.replace(",", ".") if _NUMERIC.fullmatch(cell) else cell

@@ -87,9 +87,9 @@ def normal_form(label: Hashable) -> Hashable:
 
 
 def folded(label: Hashable) -> str:
-    """Text that is the same for likely slips, such as 'Low' for 'low', or '1.0' for 1."""
-    text = str(normal_form(label)).casefold()
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", text) if text.endswith("0") else text
+    """Text that is the same for likely slips, such as 'Low' or 'low.' for 'low', or '1.0' for 1."""
+    text = unicodedata.normalize("NFKC", str(label)).casefold().rstrip("\0")
+    return re.sub(r"^(-?\d+)\.0+$|(\w)\.$", r"\1\2", text) if "." in text else text
 
 
 def positions(labels: Iterable[Any], among: Sequence[Hashable]) -> np.ndarray:
