@@ -151,7 +151,7 @@ def test_then_is_applied_once_in_a_sweep_of_many_blocks(in_blocks):
     assert not [line for line in products if "while/body" in line]
 
 
-@pytest.mark.parametrize("form", [Case.table, Case.function])
+@pytest.mark.parametrize("form", [Case.table, pytest.param(Case.function, marks=pytest.mark.slow)])
 def test_a_batch_of_chains(form):
     case = Case()
     chains = stochastic(np.random.default_rng(1), 3, 2, 3)

@@ -83,6 +83,7 @@ class FunctionMDP(MDP):
         FunctionMDP(states=10, actions=2, discount=0.9, float64)
     """
 
+    _ARRAYS: ClassVar[tuple[str, ...]]
     _ARRAYS = ("_params", "_shocks", *VARYING, "_discount", "_complement")
     _STATIC = ("_rule", "_ranks", "maybe_undiscounted", "discount_per")
 
@@ -328,7 +329,8 @@ class FunctionMDP(MDP):
             return model
         if "batch_axes" not in changes and not any(jax.tree.leaves(arguments["batch_axes"])):
             arguments["batch_axes"] = 0
-        model = FunctionMDP(**arguments) if self._payoffs else type(self)(**arguments)
+        form: Any = FunctionMDP if self._payoffs else type(self)
+        model = form(**arguments)
         if "discount" not in changes:
             model = model._with_discount_of(self)
         resized = (model.num_states, model.num_actions) != (self.num_states, self.num_actions)
@@ -356,7 +358,7 @@ class FunctionMDP(MDP):
             return function((first + state).clip(max=self.num_states - 1), *action, params)
 
         rule = self._rule
-        moved = {name: functools.partial(shifted, f) for name, f in rule.functions.items() if f}
+        moved: Any = {key: functools.partial(shifted, f) for key, f in rule.functions.items() if f}
         part = dataclasses.replace(rule, **moved, num_states=size, targets=rule.num_successors)
         return self._generate(part, (self._params, first))
 
