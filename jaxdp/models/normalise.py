@@ -98,13 +98,19 @@ def normalise_listing(listing: Listing, reading: Reading) -> tuple[Listing, np.n
             chances, terms = np.maximum(given, 0), listing.per_row(given > 0)
             faulty = ~(given >= -remainder_error(given.dtype))
             sound = listing.per_row(faulty | (given > 0) & (successors < 0)) == 0
-        kinds = classify_rows(mass, sound, terms, reading.episodic, given.dtype)
-        _forgive(kinds, mass, sound, reading, lambda at: listing.per_row(written_error(given))[at])
-        off = (kinds == COMPLETE) & (abs(mass - 1) > 2 * np.finfo(reading.dtype).eps)
-        if off.any():
-            chances = chances / np.repeat(np.where(off, mass, 1), lengths)
-        if (invalid := kinds == INVALID).any():
-            chances = np.where(np.repeat(invalid, lengths), 0, chances)
+        kinds = np.full(len(mass), COMPLETE)
+        miss = np.maximum(1 - mass.min(initial=1), mass.max(initial=1) - 1)
+        epsilon = np.finfo(reading.dtype).eps
+        if reading.episodic or not (miss <= 2 * epsilon and sound.all()):
+            kinds = classify_rows(mass, sound, terms, reading.episodic, given.dtype)
+            _forgive(
+                kinds, mass, sound, reading, lambda at: listing.per_row(written_error(given))[at]
+            )
+            off = (kinds == COMPLETE) & (abs(mass - 1) > 2 * epsilon)
+            if off.any():
+                chances = chances / np.repeat(np.where(off, mass, 1), lengths)
+            if (invalid := kinds == INVALID).any():
+                chances = np.where(np.repeat(invalid, lengths), 0, chances)
     chances = chances.astype(reading.dtype, copy=False)
     most = np.full(listing.shape[:-2], terms.max(initial=1), np.int32)
     return listing._replace(successors=successors, probabilities=chances), kinds, most

@@ -158,7 +158,7 @@ class SparseMDP(TableMDP):
         known = [x for x in others if not is_traced(x)]
         reading = Reading(float_dtype(listing.probabilities, *known), episodic, normalize)
         rows, stored = _store(listing, reading, then)
-        storage, index = stored.transitions, stored.per_pair(np.arange(len(listing.pairs)), -1)
+        storage = stored.transitions
         if rewards is None and getattr(storage, "owners", None) is not None:
             # Long rows have no table in which `rewards` could show one for each outcome.
             chances = listing.probabilities
@@ -168,7 +168,11 @@ class SparseMDP(TableMDP):
             rewards, by_row, reward_per = rewards.astype(reading.dtype), True, "action"
         if rewards is None:
             rewards, reward_per = Held(private_copy(stored.rewards, reading.dtype)), "transition"
+        elif by_row and isinstance(rewards, np.ndarray) and rewards.ndim == 1:
+            dtype = float_dtype(np.empty(0, reading.dtype), rewards)
+            rewards = Held(stored.per_pair(rewards.astype(dtype, copy=False), 0))
         elif by_row:
+            index = stored.per_pair(np.arange(len(listing.pairs)), -1)
             with precision_of(dtype := float_dtype(np.empty(0, reading.dtype), rewards)):
                 rewards = (
                     namespace(rewards).where(index < 0, 0, rewards[..., index])
@@ -176,7 +180,7 @@ class SparseMDP(TableMDP):
                     else np.zeros(index.shape)
                 )
                 rewards = Held(private_copy(rewards, dtype))
-        allowed: Any = index >= 0
+        allowed: Any = stored.per_pair(np.ones(len(listing.pairs), bool), False)
         if feasible is not None:
             feasible = as_mask("feasible", as_array("feasible", feasible))
             batch_axes("feasible", feasible, "S, A", listing.shape[-2:])
