@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp.arrays import as_returned, in_parallel, precision_of
+from jaxdp import stepping
+from jaxdp.arrays import as_returned, in_parallel, on_cpu, precision_of
 from jaxdp.models.base import MDP
+from jaxdp.runtime import tuning
 from jaxdp.runtime.batch import Batch, store_rows
 from jaxdp.runtime.placement import Placement, outside_any_mesh
 from jaxdp.runtime.schedules import Schedule
@@ -28,7 +30,9 @@ def map_members(task: Callable[[MDP], Any], mdp: MDP, differentiable: bool = Tru
 
 
 def apply(mdp: MDP, task: Callable[[MDP], Any]) -> Any:
-    return task(mdp)
+    light = stepping.Light() if on_cpu() else tuning.light(mdp.sweep_entries, mdp.num_actions)
+    with stepping.in_rounds(light):
+        return task(mdp)
 
 
 def over_batch(function: Callable, batch: Batch) -> Any:

@@ -109,7 +109,9 @@ class Transitions(abc.ABC):
 
     def mass(self, dtype: Any) -> Array:
         """Each pair's total probability, added up in ``dtype``."""
-        return self.average(jnp.ones(self.entry_shape, dtype))[0]
+        # XLA would spend seconds adding up a constant table while it compiles.
+        one = lax.optimization_barrier(jnp.ones((), dtype))
+        return self.average(jnp.broadcast_to(one, self.entry_shape))[0]
 
     def highest(self, values: Array) -> Array:
         """``[S]`` to the largest value of a possible successor of each pair; -inf if none."""
