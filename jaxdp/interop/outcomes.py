@@ -24,13 +24,15 @@ class Outcomes(NamedTuple):
     ended: np.ndarray
 
     def select(self, which: np.ndarray) -> "Outcomes":
-        """The outcomes in a mask, or at some positions."""
-        return Outcomes(*(column[which] for column in self))
+        """The outcomes at these positions, which are copied only if that changes something."""
+        same = len(which) == len(self.states) and (which[1:] > which[:-1]).all()
+        return self if same else Outcomes(*(column[which] for column in self))
 
     def rows(self, shape: tuple[int, ...]) -> Listing:
         """Without the rewards, for a model or a batch of the shape ``[..., S, A]``."""
         pairs = self.states * shape[-1] + self.actions
-        return Listing.of_entries(shape, pairs, self.successors % shape[-2], self.probabilities)
+        successors = self.successors % shape[-2] if shape[:-2] else self.successors
+        return Listing.of_entries(shape, pairs, successors, self.probabilities)
 
     def terminal(self, num_states: int) -> np.ndarray:
         """``[S]``: the states that are worth 0 because nothing happens in them.
@@ -63,8 +65,8 @@ def build_model(
     _check_numbers(outcomes, minimize, describe)
     order = np.argsort(outcomes.states * num_actions + outcomes.actions, kind="stable")
     outcomes = _rescaled(outcomes.select(order), shape, normalize, lambda at: describe(order[at]))
-    if not (possible := outcomes.probabilities > 0).all():
-        outcomes, order = outcomes.select(possible), order[possible]
+    possible = np.flatnonzero(outcomes.probabilities > 0)
+    outcomes = outcomes.select(possible)
     rows, rewards = outcomes.rows(shape), outcomes.rewards
     successors, probabilities = rows.successors, rows.probabilities
     dtype = probabilities.dtype
@@ -75,8 +77,8 @@ def build_model(
     owners = outcomes.states[firsts]
     for at in firsts[np.bincount(owners, np.isfinite(means))[owners] == 0][:1]:
         raise ValueError(
-            f"{describe(order[at])} is forbidden by an infinite reward or cost, like every action "
-            "of that state; allow one, or make the state terminal"
+            f"{describe(order[possible[at]])} is forbidden by an infinite reward or cost, like "
+            "every action of that state; allow one, or make the state terminal"
         )
 
     # An ending that no terminal state can express becomes probability missing from its row.

@@ -79,7 +79,7 @@ def from_table(
     over[outcomes.states[declared[outcomes.successors]]] = False
     stuck = ~over
     stuck[states] = False
-    if labels is None:
+    if labels is None and str in {*map(type, names.states), *map(type, names.actions)}:
         # A slip in case shows as a state that is never entered or never left, or as a split row.
         split = _is_split(states * len(names.actions) + actions, chances) & ~declared[states]
         suspect = stuck | (np.bincount(successors, minlength=len(stuck)) == 0)

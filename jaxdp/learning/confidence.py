@@ -10,7 +10,6 @@ from jaxdp.learning.experience import Experience, checked_confidence, log_rarity
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.runtime.options import Options
 from jaxdp.solvers.robust import RobustSolution, robust_value_iteration
-from jaxdp.transitions.listing import Listing
 
 
 def solve_with_confidence(
@@ -69,7 +68,7 @@ def solve_with_confidence(
     margin = spread * np.sqrt(log_rarity(visits, risk) / (2 * np.maximum(visits, 1)))
     margin = np.where(visits > 0, margin, np.inf)
     rewards = (means + margin if experience.minimize else means - margin).clip(low, high)
-    model = SparseMDP.from_listing(
+    model = SparseMDP.from_scipy(
         _frequencies(experience),
         rewards,
         discount,
@@ -85,12 +84,10 @@ def solve_with_confidence(
     )
 
 
-def _frequencies(experience: Experience) -> Listing:
+def _frequencies(experience: Experience) -> sparse.csr_array:
     """A pair that was never tried leads to state 0, from where its radius reaches every row."""
     visits, counts = experience.visits.ravel(), experience.transitions
     untried = np.flatnonzero(visits == 0)
     counts += sparse.csr_array((np.ones_like(untried), (untried, 0 * untried)), counts.shape)
-    lengths = np.diff(counts.indptr)
-    chances = counts.data / np.repeat(np.maximum(visits, 1), lengths)
-    shape = experience.num_states, experience.num_actions
-    return Listing(shape, np.arange(len(visits)), lengths, counts.indices, chances)
+    chances = counts.data / np.repeat(np.maximum(visits, 1), np.diff(counts.indptr))
+    return sparse.csr_array((chances, counts.indices, counts.indptr), counts.shape)

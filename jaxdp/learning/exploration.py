@@ -15,7 +15,7 @@ from jaxdp.models.validation import as_mask, describe_member, first
 class Exploration:
     """The greedy rule, on which the others build. Ties are broken at random.
 
-    A rule is a pytree of its parameters, and a parameter that is an array gives a batch. Its
+    A rule is a `jaxdp.axes.pytree` of its parameters, and one that is an array gives a batch. Its
     methods compute with NumPy on NumPy arrays and with JAX on JAX's.
     """
 
