@@ -14,7 +14,7 @@ import pickle
 import platform
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ import numpy as np
 import platformdirs
 from jax.experimental import serialize_executable
 from jax.experimental.layout import Layout
+from jaxlib.utils import absl_set_min_log_level
 
 from jaxdp.archive import replacing
 
@@ -93,7 +94,24 @@ def _load(path: Path, key: bytes, device: Any) -> Any:
     if b"lapack_" in payload:  # JAX links LAPACK only when it lowers a call to it
         jax.jit(jax.lax.linalg.lu).lower(np.eye(1, dtype=np.float32))
     program, takes, gives = pickle.loads(payload)
-    return serialize_executable.deserialize_and_load(program, takes, gives, device.client, [device])
+    with _without_false_alarms():
+        return serialize_executable.deserialize_and_load(
+            program, takes, gives, device.client, [device]
+        )
+
+
+@contextlib.contextmanager
+def _without_false_alarms() -> Iterator[None]:
+    """JAX 0.10 takes its own tuning flags for missing CPU features, and logs a page of errors."""
+    chosen = jax.config.values["jax_logging_level"]
+    if jax.__version_info__ >= (0, 12) or chosen not in (None, "NOTSET"):
+        yield
+        return
+    absl_set_min_log_level(3)
+    try:
+        yield
+    finally:
+        absl_set_min_log_level(int(os.environ.get("TF_CPP_MIN_LOG_LEVEL", 0)))
 
 
 def _evict(directory: Path) -> None:

@@ -99,11 +99,12 @@ def test_long_rows_in_a_batch_stay_with_their_members():
         return with_table(table)
 
     batch = jaxdp.from_gymnasium([with_hub(3), with_table([[[(1, 0, 0, 1)]]]), with_hub(0)], 0.5)
-    assert batch.overflow is not None
+    assert batch.sweep_entries < 10 * size
     expected = np.stack([np.eye(size), np.zeros((size, size)), np.eye(size)])
     expected[0, 3] = expected[2, 0] = 1 / size
     np.testing.assert_allclose(batch.to_dense().transitions[::2, :, 0], expected[::2])
-    np.testing.assert_allclose(batch.rewards[[0, 2], [3, 0], 0], (size - 1) / 2)
+    rewards = jaxdp.q_values(batch, np.zeros(size))
+    np.testing.assert_allclose(rewards[[0, 2], [3, 0], 0], (size - 1) / 2)
 
 
 def test_unlisted_actions_are_infeasible():

@@ -149,7 +149,7 @@ def test_one_long_row_pads_no_other():
     frame = pd.concat([chain, hub]).assign(action="go", reward=lambda rows: rows.next_state)
     mdp = jaxdp.from_table(frame, 0.5)
     assert mdp.sweep_entries < 3 * size
-    assert mdp.rewards[0, 0] == pytest.approx((size - 1) / 2)
+    assert jaxdp.q_values(mdp, np.zeros(size))[0, 0] == pytest.approx((size - 1) / 2)
 
 
 LOG = """State,Action,Reward,Next state,Done

@@ -496,6 +496,22 @@ def test_stack_of_traced_models():
     assert_allclose(jax.jit(second)(REWARDS), Q, rtol=1e-5)
 
 
+def test_a_long_row_leaves_each_outcome_its_own_reward():
+    size = 300
+    moves, paid = np.eye(size), np.zeros((size, size))
+    moves[0], moves[1, 1:3], paid[1, 1] = 1 / size, 0.5, 10
+    gamble = SparseMDP.from_scipy(*map(scipy.sparse.csr_array, (moves, paid)), 0.5)
+    salary = SparseMDP.from_scipy(scipy.sparse.csr_array(moves), np.ones((size, 1)), 0.5)
+    batch = jaxdp.stack([gamble, salary])
+    assert max(gamble.sweep_entries, batch.sweep_entries) < 10 * size
+    # The adversary leaves the gamble a chance of 0.3, so v = 0.3 (10 + v / 2).
+    robust = jaxdp.robust_value_iteration(batch, l1=0.4)
+    np.testing.assert_allclose(robust.values[:, 1], [3 / 0.85, 2], atol=1e-6)
+    paid[0, 5] = np.nan
+    with pytest.raises(ValueError, match="state 0, action 0 is nan"):
+        SparseMDP.from_scipy(*map(scipy.sparse.csr_array, (moves, paid)), 0.5)
+
+
 def test_stack_averages_rewards_by_transition_beside_a_leak():
     models = [
         dense(rewards=TRANSITIONS, reward_per="transition"),

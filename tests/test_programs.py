@@ -179,6 +179,7 @@ def test_many_processes_share_one_folder(python, tmp_path):
     with python(*run, **environment, JAX_LOG_COMPILES="1") as later:
         assert "Compiling jit(alone)" not in (output := later.communicate()[0])
         assert output.split()[-1] == "26.244"
+        assert "SIGILL" not in output
     assert len(list(tmp_path.iterdir())) == 1
 
 

@@ -42,7 +42,7 @@ def _paying(mdp: Any, reward: float | str | None) -> MDP:
     """The model in which every step pays this, if it is a number."""
     if not isinstance(reward, float):
         return mdp
-    if np.isinf(np.asarray(mdp.rewards)).any():
+    if np.isinf(np.asarray(mdp._rewards)).any():  # as held, which pads no long row
         raise ValueError("--rewards would allow the actions that infinite rewards now forbid")
     return mdp.replace(rewards=np.full(mdp.num_states, reward, mdp.dtype), reward_per="state")
 

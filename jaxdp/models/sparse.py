@@ -159,13 +159,6 @@ class SparseMDP(TableMDP):
         reading = Reading(float_dtype(listing.probabilities, *known), episodic, normalize)
         rows, stored = _store(listing, reading, then)
         storage = stored.transitions
-        if rewards is None and getattr(storage, "owners", None) is not None:
-            # Long rows have no table in which `rewards` could show one for each outcome.
-            chances = listing.probabilities
-            rewards = listing.per_row(chances * np.where(chances > 0, listing.rewards, 0))
-            mass = listing.per_row(chances)
-            rewards = rewards / np.where((mass > 0) & (not episodic), mass, 1)
-            rewards, by_row, reward_per = rewards.astype(reading.dtype), True, "action"
         if rewards is None:
             rewards, reward_per = Held(private_copy(stored.rewards, reading.dtype)), "transition"
         elif by_row and isinstance(rewards, np.ndarray) and rewards.ndim == 1:

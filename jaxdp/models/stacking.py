@@ -19,7 +19,7 @@ from jaxdp.arrays import (
     on_host,
     precision_of,
 )
-from jaxdp.axes import axis_sizes
+from jaxdp.axes import axis_sizes, batch_part
 from jaxdp.models.base import MDP
 from jaxdp.models.dense import DenseMDP
 from jaxdp.models.function import FunctionMDP
@@ -29,6 +29,7 @@ from jaxdp.models.validation import COMPLETE, INVALID, LEAKING, check_fits
 from jaxdp.transitions.compressed import Compressed
 from jaxdp.transitions.dense import Dense
 from jaxdp.transitions.listing import Listing, entries_of, store
+from jaxdp.transitions.packing import take_columns
 from jaxdp.transitions.padded import Padded
 
 # For a field that a model may lack: what its absence means, and what pads it.
@@ -155,9 +156,7 @@ def _in_one_form(models: Sequence[Any], widen: bool) -> list[Any]:
 
 
 def _can_pay_by_transition(model: TableMDP) -> bool:
-    """The remainder of a leaking row has no place for a reward, and compressed rows no room."""
-    if isinstance(model._transitions, Compressed):
-        return False
+    """The remainder of a leaking row has no place for a reward."""
     kinds = on_host(model._kinds)
     leaks = model.episodic and (is_traced(kinds) or (kinds == LEAKING).any())
     return model.reward_per == "transition" or not leaks
@@ -166,10 +165,10 @@ def _can_pay_by_transition(model: TableMDP) -> bool:
 def _paying_per(form: str, model: TableMDP) -> TableMDP:
     if model.reward_per == form:
         return model
-    rewards, feasible, pairs = (
+    rewards, feasible, storage = (
         on_host(model.rewards),
         on_host(model._feasible),
-        model._transitions.pairs,
+        model._transitions,
     )
     xp = namespace(rewards, feasible)
     if model.reward_per == "transition":
@@ -178,11 +177,16 @@ def _paying_per(form: str, model: TableMDP) -> TableMDP:
             rewards = (chances * namespace(chances, rewards).where(chances > 0, rewards, 0)).sum(-1)
     elif model.reward_per == "state":
         rewards = xp.repeat(rewards[..., None], model.num_actions, -1)
+    rewards = storage.pairs.from_table(rewards)
     if form != "transition":
-        return model._with(_rewards=adopt(pairs.from_table(rewards)), reward_per=form)
+        return model._with(_rewards=adopt(rewards), reward_per=form)
     # An empty row would hide a reward that forbids the action.
     feasible = ~xp.isinf(rewards) & (True if feasible is None else feasible)
-    rewards = xp.repeat(rewards[..., None], model._transitions.entry_shape[-1], -1)
+    if isinstance(storage, Compressed):
+        rewards = rewards.reshape(*batch_part(rewards, storage.pairs.names), -1)
+        if storage.owners is not None:
+            rewards = take_columns(rewards, on_host(storage.owners))
+    rewards = xp.repeat(rewards[..., None], storage.entry_shape[-1], -1)
     return model._with(_rewards=rewards, _feasible=feasible, reward_per=form)
 
 
@@ -234,9 +238,10 @@ def _stack_listings(models: Sequence[Any], sizes: tuple[int, ...]) -> MDP:
     """Compressed rows are laid out anew, with the pairs that any member has."""
     batch, (states, actions, _) = models[0].batch_shape, sizes
     count, entries = math.prod(batch), []
+    by_transition = models[0].reward_per == "transition"
     for number, model in enumerate(models):
-        listing = entries_of(model._transitions, batch=batch)
-        pairs, *rest = listing.entries()[:3]
+        listing = entries_of(model._transitions, model._rewards if by_transition else None, batch)
+        pairs, *rest = listing.entries()[: 3 + by_transition]
         member, *pair = np.unravel_index(pairs, (count, *listing.shape[-2:]))
         places = np.ravel_multi_index(
             (number * count + member, *pair), (len(models) * count, states, actions)
@@ -245,6 +250,8 @@ def _stack_listings(models: Sequence[Any], sizes: tuple[int, ...]) -> MDP:
     shape = len(models), *batch, states, actions
     listing = Listing.of_entries(shape, *map(np.concatenate, zip(*entries, strict=True)))
     # The other fields are joined as tables, beside a storage of one entry a row.
+    if by_transition:
+        models = [m._with(_rewards=np.zeros(m._pairs.shape), reward_per="action") for m in models]
     blank = [np.zeros((m.num_states, m.num_actions, 1), np.int8) for m in models]
     tables = [m._as(SparseMDP, Padded(x, x)) for m, x in zip(models, blank, strict=True)]
     joined = _joined(tables, None, (states, actions, 1))
@@ -253,10 +260,12 @@ def _stack_listings(models: Sequence[Any], sizes: tuple[int, ...]) -> MDP:
         if joined._feasible is None
         else np.flatnonzero(np.asarray(joined._feasible).reshape(-1, states * actions).any(0))
     )
-    stored = store(listing, columns is None, columns).transitions
+    stored, paid, _ = store(listing, columns is None, columns)
     names = (name for name, own in joined._field_axes().items() if own == "SA")
     held = {name: joined.__dict__[name] for name in names if joined.__dict__[name] is not None}
     fields = {name: adopt(stored.pairs.from_table(on_host(x))) for name, x in held.items()}
+    if by_transition:
+        fields |= {"_rewards": adopt(paid), "reward_per": "transition"}
     return joined._with(**fields, _transitions=stored)
 
 

@@ -45,7 +45,7 @@ from jaxdp.models.validation import (
 )
 from jaxdp.transitions.dense import Dense
 from jaxdp.transitions.interface import Scaled, Transitions, average, cast
-from jaxdp.transitions.listing import all_outcomes
+from jaxdp.transitions.listing import all_outcomes, entries_of
 from jaxdp.transitions.padded import Padded
 from jaxdp.transitions.process import Block, Constants, Process, TableProcess, masked_rewards
 from jaxdp.transitions.product import Product, Shocks, followed_by
@@ -288,8 +288,12 @@ class TableMDP(MDP):
             if is_traced(storage):
                 return
             with jax.core.eval_context(), np.errstate(invalid="ignore"):
-                chances, paid = (on_host(x) for x in self._outcome_tables()[1:])
-                rewards = xp.where((chances > 0) & ~xp.isfinite(paid), paid, 0).sum(-1)
+                listing = entries_of(self._choices, rewards)
+                unpayable = listing.per_row(
+                    np.where(np.isfinite(listing.rewards), 0, listing.rewards)
+                )
+            rewards = np.zeros(listing.shape)
+            rewards.flat[listing.pairs] = unpayable
             rewards = pairs.from_table(rewards)
         _, kinds, terminal, feasible = fields
         check_usable(
@@ -300,6 +304,8 @@ class TableMDP(MDP):
         """Successors, probabilities and rewards; the last are ``[..., S, A, K]`` if by outcome."""
         storage, rewards = self._choices, self._rewards
         if self.reward_per == "transition" and storage.entry_axes[0] != "S":
+            entries = math.prod((*storage.batch_shape, *storage.table_shape))
+            check_fits("a table in which every row is as long as the longest", 20 * entries)
             rewards = all_outcomes(storage.reweighted(rewards))[1]
         return *all_outcomes(storage), rewards
 
