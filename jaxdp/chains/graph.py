@@ -40,6 +40,24 @@ def _may_enter(block: Block, states: Array) -> Array:
     return enters if block.leaks is None else enters | block.leaks
 
 
+def allowed_pairs(process: Process) -> Array:
+    return process.map_blocks(lambda block: block.rewards != -np.inf)
+
+
+def used_pairs(process: Process) -> Array:
+    """The allowed pairs of the states that are not terminal."""
+    return allowed_pairs(process) & ~process.pairs.spread(terminal_states(process))
+
+
+def terminal_states(process: Process) -> Array:
+    return jnp.zeros(process.num_states, bool) if process.terminal is None else process.terminal
+
+
+def highest_by_label(label: Array, numbers: Array) -> Array:
+    """``[S]``: the largest of ``numbers`` among the states with the same `Components` label."""
+    return gather(numbers.at[label].max(numbers), label)
+
+
 def fixed_point(function: Callable[[T], T], start: T) -> T:
     """Of a function that spreads along paths, which takes at most S rounds."""
 
@@ -50,7 +68,7 @@ def fixed_point(function: Callable[[T], T], start: T) -> T:
     return stepping.while_loop(lambda carry: carry[1], step, (start, jnp.bool_(True)))[0]
 
 
-def predecessors(process: Process, actions: Array | None, states: Array) -> Array:
+def _predecessors(process: Process, actions: Array | None, states: Array) -> Array:
     """``[S]``: who can enter these states, or end the episode, by one of ``actions``."""
 
     def find(block: Block, actions: Array | None) -> Array:
@@ -61,15 +79,15 @@ def predecessors(process: Process, actions: Array | None, states: Array) -> Arra
 
 
 def _stepping_back(process: Process, actions: Array | None) -> Callable[[Array], Array]:
-    """`predecessors` for a search. On a grid its many passes then read a few bytes a state."""
+    """`_predecessors` for a search. On a grid its many passes then read a few bytes a state."""
     block = process.stored
     if block is None or not isinstance(rows := block.transitions, Stencil):
-        return functools.partial(predecessors, process, actions)
+        return functools.partial(_predecessors, process, actions)
     taken = block.unless_terminal(True if actions is None else actions, False)
     possible = (rows.probabilities > 0) & jnp.expand_dims(taken, -1)
     moves = rows.successors - process.states()[:, None, None]
     edges = {by: (possible & (moves == by)).any((1, 2)) for by in rows.offsets}
-    ends = predecessors(process, actions, jnp.zeros(process.num_states, bool))
+    ends = _predecessors(process, actions, jnp.zeros(process.num_states, bool))
 
     def shifted(states: Array) -> Array:
         parts = (edge & lax.pad(states, False, [(-by, by, 0)]) for by, edge in edges.items())

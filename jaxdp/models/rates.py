@@ -136,8 +136,10 @@ def _read_sparse(rates: Any, lumps: Any) -> Rates:
     deficit = (successors == pairs // shape[1]) & (given < 0)
     jumps = np.where(deficit, 0, given)
     faults = ~((jumps >= 0) & (jumps < np.inf))
-    sums = (listing.per_row(x).reshape(shape) for x in (jumps, jumps - given, faults))
-    totals = _checked_totals(next(sums), next(sums), next(sums) == 0).astype(dtype)
+    totals, diagonal, count = (
+        listing.per_row(x).reshape(shape) for x in (jumps, jumps - given, faults)
+    )
+    totals = _checked_totals(totals, diagonal, count == 0).astype(dtype)
     idle = _idle_rates(totals)
     kept, waiting = (jumps > 0) & (totals.ravel()[pairs] > 0), np.flatnonzero(idle)
     columns = [
@@ -192,18 +194,15 @@ class RateMDP(MDP):
         """Check and store all that is not laid out as the rates are."""
         sizes = self._rates.pairs.shape
         dtype = self._dtype_for([self._totals, self._lumps, reward_rates], discount_rate)
-        rewards, rate = (
-            as_array("reward_rates", reward_rates),
-            as_array("discount_rate", discount_rate),
-        )
+        rewards = as_array("reward_rates", reward_rates)
+        rate = as_array("discount_rate", discount_rate)
         batches = {
             "rates": self._rates.batch_shape,
-            "lump_rewards": ()
-            if self._lumps is None
-            else batch_part(self._lumps, self._rates.entry_axes),
             "reward_rates": batch_axes("reward_rates", rewards, "S, A", sizes),
             "discount_rate": rate.shape,
         }
+        if self._lumps is not None:
+            batches["lump_rewards"] = batch_part(self._lumps, self._rates.entry_axes)
         for name, mask, rank in ("terminal", terminal, 1), ("feasible", feasible, 2):
             if mask is not None:
                 mask = as_mask(name, as_array(name, mask))
@@ -263,9 +262,8 @@ class RateMDP(MDP):
     def process(self) -> Process:
         with precision_of(dtype := self.dtype):
             rates = cast(self._rates, dtype) if dtype == np.float32 else self._rates
-            rate, rewards, lumps = cast(
-                (self._discount_rate, self._reward_rates, self._lumps), dtype
-            )
+            given = self._discount_rate, self._reward_rates, self._lumps
+            rate, rewards, lumps = cast(given, dtype)
             spans = 1 / (rate + rates.mass(dtype))  # the discounted time until the next jump
             forbidden = self.signed(rewards) == -np.inf
             rewards, cancelled = jnp.where(forbidden, 0, rewards), jnp.zeros_like(spans)
@@ -327,9 +325,8 @@ class RateMDP(MDP):
         if isinstance(self._rates, Dense):
             return fields | {"rates": self._rates.probabilities, "lump_rewards": self._lumps}
         names = "pairs", "successors", "rates", "lump_rewards"
-        return fields | dict(
-            zip(names, entries_of(self._rates, self._lumps).entries(), strict=True)
-        )
+        entries = entries_of(self._rates, self._lumps).entries()
+        return fields | dict(zip(names, entries, strict=True))
 
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments from which `from_rates` builds an equal model."""

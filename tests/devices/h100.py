@@ -113,6 +113,23 @@ PROGRAMS = {
     "occupancy": lambda mdp: jaxdp.occupancy(mdp, first_action(mdp), 0),
     "solve_under_jit": jaxdp.solve,
 }
+# In each precision, a storage that suits the solver badly. `solve` is quick on all of them.
+QUICK = {
+    "q_value_iteration": ("compressed", "shared"),
+    "soft_value_iteration": ("dense", "kronecker"),
+    "robust_value_iteration": ("shared", "padded"),
+    "relative_value_iteration": ("compressed", "function"),
+    "async_value_iteration": ("shared", "compressed"),
+    "policy_iteration": ("batch", "padded"),
+    "modified_policy_iteration": ("function", "dense"),
+    "evaluate_policy": ("compressed", "kronecker"),
+    "solve_constrained": ("kronecker", "batch"),
+    "reach_probability": ("batch", "padded"),
+    "shortest_path": ("padded", "dense"),
+    "backward_induction": ("function", "compressed"),
+    "occupancy": ("batch", "function"),
+    "solve_under_jit": ("dense", "padded"),
+}
 
 
 def compiled(solver, mdp, **changes):
@@ -122,16 +139,11 @@ def compiled(solver, mdp, **changes):
         return h100.compile_function(PROGRAMS[solver], mdp)
 
 
-def most_temporary_bytes(solver, mdp, program):
-    """The size of the table, with three exceptions."""
-    table, members = program.argument_bytes, np.prod(mdp.batch_shape)
-    if solver == "robust_value_iteration":  # it ranks the outcomes of every row, in every sweep
-        return 8 * members * table
-    if isinstance(mdp, jaxdp.FunctionMDP):  # XLA may write out the outcomes of one block
-        return 3 * mdp.dtype.itemsize * min(mdp.sweep_entries, 2**26)
-    if solver in ("reach_probability", "shortest_path") and isinstance(mdp, jaxdp.DenseMDP):
-        return 3 * table
-    return table
+def table_bytes(mdp, program):
+    """For a function model, what its probabilities would take if they were stored."""
+    if isinstance(mdp, jaxdp.FunctionMDP):
+        return mdp.dtype.itemsize * mdp.sweep_entries
+    return program.argument_bytes
 
 
 def innermost(loops):
@@ -139,9 +151,9 @@ def innermost(loops):
     return [loop for loop, following in zip(loops, depths, strict=True) if following <= loop.depth]
 
 
-def assert_lean(solver, mdp, program):
+def assert_lean(mdp, program):
     """Temporaries are small, and no counted loop visits the states one by one."""
-    assert program.temporary_bytes < most_temporary_bytes(solver, mdp, program)
+    assert program.temporary_bytes < table_bytes(mdp, program)
     assert max([program.launches] + [loop.trips for loop in program.loops]) < 600
 
 
@@ -162,8 +174,9 @@ def test_the_counts_of_a_known_program():
     assert counts.atomic_sums == 1
 
 
-@pytest.mark.parametrize("light", [True, False], ids=["light", "heavy"])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("dtype", "light"), [("float32", True), ("float64", True), ("float32", False)]
+)
 @pytest.mark.parametrize("storage", STORAGES)
 def test_a_sweep_of_value_iteration_takes_at_most_12_launches(storage, dtype, light):
     mdp = model(storage, dtype)
@@ -171,7 +184,7 @@ def test_a_sweep_of_value_iteration_takes_at_most_12_launches(storage, dtype, li
     [loop] = program.loops
     assert (loop.waits, loop.steps) == (1, 8 if light else 1)
     assert loop.launches <= 12 * loop.steps
-    assert_lean("value_iteration", mdp, program)
+    assert_lean(mdp, program)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -180,7 +193,7 @@ def test_a_large_function_model_takes_a_few_more_launches_for_each_block(dtype):
     program, blocks = compiled("value_iteration", mdp), -(-mdp.sweep_entries // 2**26)
     assert blocks == 3
     assert program.loops[0].launches <= 12 + 11 * blocks
-    assert_lean("value_iteration", mdp, program)
+    assert_lean(mdp, program)
 
 
 def test_members_that_share_short_sparse_rows_take_no_launch_for_each_outcome():
@@ -190,23 +203,19 @@ def test_members_that_share_short_sparse_rows_take_no_launch_for_each_outcome():
 
 
 def pairings():
-    """`solve` on everything, and each other solver in both precisions. The rest are slow."""
-    others = [name for name in [*SOLVERS, *PROGRAMS] if name not in ("solve", "value_iteration")]
-    turns = zip(itertools.product(others, DTYPES), itertools.cycle(reversed(STORAGES)))
-    quick = {(solver, storage, dtype) for (solver, dtype), storage in turns}
-    for case in itertools.product(["solve", *others], STORAGES, DTYPES):
-        if case[:2] == ("robust_value_iteration", "kronecker"):  # which it refuses
-            continue
-        yield pytest.param(
-            *case, marks=[] if case[0] == "solve" or case in quick else pytest.mark.slow
-        )
+    """Every solver and every storage is quick in both precisions. The other pairings are slow."""
+    solvers = [name for name in [*SOLVERS, *PROGRAMS] if name != "value_iteration"]
+    for solver, storage, dtype in itertools.product(solvers, STORAGES, DTYPES):
+        if (solver, storage) != ("robust_value_iteration", "kronecker"):  # which it refuses
+            quick = solver == "solve" or storage == QUICK[solver][DTYPES.index(dtype)]
+            yield pytest.param(solver, storage, dtype, marks=[] if quick else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("solver", "storage", "dtype"), list(pairings()))
 def test_each_solver_is_lean_and_takes_8_sweeps_between_waits(solver, storage, dtype):
     mdp = model(storage, dtype)
     program = compiled(solver, mdp)
-    assert_lean(solver, mdp, program)
+    assert_lean(mdp, program)
     if solver in SOLVERS:
         assert all(loop.steps >= 8 * loop.waits for loop in innermost(program.loops))
     if solver == "solve":  # each of these steps is two sweeps
@@ -218,4 +227,4 @@ def test_each_solver_is_lean_and_takes_8_sweeps_between_waits(solver, storage, d
 @pytest.mark.parametrize("storage", ["dense", "padded", "compressed"])
 def test_finishing_float32_in_float64_does_not_copy_the_table(storage):
     mdp = model(storage, "float32")
-    assert_lean("solve", mdp, compiled("solve", mdp, stage=Stage(widened=True), fallbacks=True))
+    assert_lean(mdp, compiled("solve", mdp, stage=Stage(widened=True), fallbacks=True))

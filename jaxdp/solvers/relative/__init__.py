@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxdp.arrays import Array, ArrayLike, as_array, is_traced
 from jaxdp.axes import axes, pytree
+from jaxdp.chains.graph import used_pairs
 from jaxdp.models.base import MDP
 from jaxdp.models.rates import RateMDP
 from jaxdp.models.validation import batch_axes, describe_member, entry, first
@@ -88,5 +89,4 @@ class _InUse:
 
     def __call__(self, mdp: MDP) -> Array:
         process = mdp.process()
-        rewards = process.map_blocks(lambda block: block.unless_terminal(block.rewards, -np.inf))
-        return self.marked & (process.pairs.to_table(rewards, -np.inf) != -np.inf)
+        return self.marked & process.pairs.to_table(used_pairs(process), False)

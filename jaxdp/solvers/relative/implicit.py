@@ -19,10 +19,11 @@ from jaxdp.bellman.backup import backup, greedy
 from jaxdp.bellman.bounds import Range, backup_rounding, ranges, summarise, unit_roundoff
 from jaxdp.chains.banded import block_size, solve_banded
 from jaxdp.chains.correction import newton_step
+from jaxdp.chains.graph import highest_by_label, used_pairs
 from jaxdp.loop import Algorithm, Context, Progress, Settings
-from jaxdp.solvers.relative.altered import Changes, altered
-from jaxdp.transitions.process import Block, Process
-from jaxdp.transitions.reductions import fused_max, gather, norm
+from jaxdp.transitions.altered import Changes, altered
+from jaxdp.transitions.process import Block, Process, is_stochastic
+from jaxdp.transitions.reductions import fused_max, norm
 
 
 class Clock(NamedTuple):
@@ -37,15 +38,19 @@ class Clock(NamedTuple):
         """Only the pairs that can be taken count. A bad duration there makes ``shortest`` NaN."""
         if durations is None:
             return cls()
-        used = process.map_blocks(lambda block: block.unless_terminal(block.rewards, -np.inf))
-        used = used != -np.inf
+        used = used_pairs(process)
         longest = jnp.where(used, durations, 0).max()
         durations = jnp.where(used, durations, jnp.where(used.any(), longest, 1))
         valid = ((durations > 0) & (durations < np.inf)).all()
         return cls(durations, jnp.where(valid, durations.min(), np.nan), durations.max())
 
-    def under(self, process: Process, policy: Array) -> Array | float:
-        return 1.0 if self.durations is None else process.pairs.choose(self.durations, policy, 1)
+    def under(self, process: Process, policy: Array) -> Array:
+        """``[S]``, or one number: the mean duration of the policy's steps."""
+        if self.durations is None:
+            return jnp.ones((), process.dtype)
+        if is_stochastic(policy):
+            return process.pairs.sum(policy * self.durations)
+        return process.pairs.choose(self.durations, policy, 1)
 
 
 class Evidence(NamedTuple):
@@ -92,14 +97,13 @@ class ImplicitSteps(Algorithm):
     def _range(self, context: Context, vector: Array) -> Range:
         if (label := self.label) is None:
             return ranges(context.process, context.summary.closed, vector)[0]
-        ends = vector.at[label].min(vector), vector.at[label].max(vector)
-        return Range(*(gather(end, label) for end in ends))
+        return Range(-highest_by_label(label, -vector), highest_by_label(label, vector))
 
     def _centred(self, context: Context, vector: Array) -> Array:
         middle = jnp.where(context.summary.closed, self._range(context, vector).middle, 0)
         return context.process.zero_terminal(vector - middle)
 
-    def _examine(self, context: Context, values: Array) -> Evidence:
+    def _examine(self, context: Context, values: Array, zeros: bool = False) -> Evidence:
         process, (durations, shortest, _) = context.process, self.clock
 
         def best(block: Block, own: Array, durations: Array) -> tuple[Array, Array]:
@@ -107,7 +111,7 @@ class ImplicitSteps(Algorithm):
             return block.pairs.argmax((q - block.pairs.spread(own)) / durations)
 
         if durations is None:
-            backed_up, policy = greedy(process, values)
+            backed_up, policy = greedy(process, None if zeros else values)
             change = backed_up - values
         else:
             change, policy = process.map_blocks(best, values, durations)
@@ -122,7 +126,8 @@ class ImplicitSteps(Algorithm):
 
     def init(self, context: Context) -> ImplicitStep:
         process, longest = context.process, self.clock.longest
-        latest = self._examine(context, self._centred(context, context.start(centre=False)))
+        values = self._centred(context, context.start(centre=False))
+        latest = self._examine(context, values, zeros=context.settings.start is None)
         horizon = jnp.minimum(1024 * longest, self._farthest(process)).astype(process.dtype)
         scale = norm(backup(process, None)) / longest
         radius = latest.gain.radius.max()
@@ -186,17 +191,12 @@ class ImplicitSteps(Algorithm):
 
     def answer(self, context: Context, iterate: ImplicitStep) -> dict[str, Array]:
         process, (values, _, policy, gain, _) = context.process, iterate.latest
-        reference = values[context.summary.anchor if self.label is None else self._firsts()]
+        anchor = context.summary.anchor
+        if self.label is not None:  # the first state of each class
+            anchor = -highest_by_label(self.label, -process.states())
+        reference = jnp.where(context.summary.closed, values[anchor], 0)
         return {
-            "values": process.zero_terminal(
-                values - jnp.where(context.summary.closed, reference, 0)
-            ),
+            "values": process.zero_terminal(values - reference),
             "policy": policy,
             "gains": process.zero_terminal(jnp.broadcast_to(gain.middle, values.shape)),
         }
-
-    def _firsts(self) -> Array:
-        """``[S]``: the first state of each state's class."""
-        assert self.label is not None
-        states = jnp.arange(len(self.label), dtype=np.int32)
-        return gather(states.at[self.label].min(states), self.label)

@@ -17,10 +17,10 @@ from jaxdp.solution import Status
 from jaxdp.solvers.arguments import policy_axes
 from jaxdp.solvers.relative.implicit import Clock, ImplicitStep, ImplicitSteps
 from jaxdp.solvers.relative.multichain import Gains, gains_differ, solve_by_classes
-from jaxdp.transitions.process import Process, is_stochastic
+from jaxdp.transitions.process import Process
 
 
-class Iterate(NamedTuple):
+class GainIterate(NamedTuple):
     common: ImplicitStep
     wanted: Array  # whether the gains must now be found class by class
     budget: Array  # sweeps for the next attempt to prove that gains differ
@@ -44,32 +44,31 @@ class RelativeValueIteration(Algorithm):
     lacks_derivative = "relative_value_iteration has no derivative; use a discount near 1"
 
     def prepare(self, process: Process, settings: Settings) -> Prepared:
-        pairs, durations = process.pairs, holding_times(process) if self.continuous else None
+        durations = holding_times(process) if self.continuous else None
         if self.durations is not None:
-            durations = pairs.from_table(jnp.asarray(self.durations, process.dtype))
+            durations = process.pairs.from_table(jnp.asarray(self.durations, process.dtype))
         clock = Clock.of(process, durations)
         # A NaN discount marks an invalid model, and must survive.
         process = process.with_discount(process.constants.discount * clock.shortest * 0 + 1)
         if self.policy is not None:
             policy = checked_policy(process, self.policy)[0]
-            if (durations := clock.durations) is not None:
-                mixes = is_stochastic(policy)
-                durations = (
-                    pairs.sum(policy * durations) if mixes else pairs.choose(durations, policy, 1)
-                )
-                durations = durations[:, None]
+            durations = None if durations is None else clock.under(process, policy)[:, None]
             process = following(process, self.policy)
             clock = Clock.of(process, durations)
         steps = ImplicitSteps(clock)
         return steps, steps.prepare(process, settings)
 
-    def init(self, prepared: Prepared) -> Iterate:
+    def init(self, prepared: Prepared) -> GainIterate:
         steps, context = prepared
         common, no = steps.init(context), jnp.bool_(False)
         values, change, policy, _, rounding = common.latest
-        return Iterate(common, no, jnp.float32(64), Gains(values, policy, change, rounding, no), no)
+        return GainIterate(
+            common, no, jnp.float32(64), Gains(values, policy, change, rounding, no), no
+        )
 
-    def step(self, prepared: Prepared, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
+    def step(
+        self, prepared: Prepared, iterate: GainIterate, target: Array
+    ) -> tuple[GainIterate, Progress]:
         steps, context = prepared
         common, progress = steps.step(context, iterate.common, target)
         error, rounding = progress.error, progress.rounding
@@ -85,24 +84,23 @@ class RelativeValueIteration(Algorithm):
 
         separate, done = iterate.separate, iterate.separated
         bound = _one_gain(context, separate)[1]
-        # No further step can lower that bound, which is what `Progress` calls rounding.
+        scale = jnp.fmax(abs(separate.gains).max(), common.reward_scale)
         budget = jnp.where(suspect, 2 * budget, budget)
+        # No further step can lower that bound, which is what `Progress` calls rounding.
         return iterate._replace(common=common, wanted=wanted, budget=budget), progress._replace(
             error=jnp.where(done, 0, error),
             rounding=jnp.where(done, bound, rounding),
-            scale=jnp.where(
-                done, jnp.fmax(abs(separate.gains).max(), common.reward_scale), progress.scale
-            ),
+            scale=jnp.where(done, scale, progress.scale),
             patience=jnp.where(done, -1, progress.patience),
             verdict=jnp.where(
                 separate.cut_short, np.int32(Status.MAX_ITERATIONS), np.int32(Status.RUNNING)
             ),
         )
 
-    def needs_fallback(self, iterate: Iterate) -> Array:
+    def needs_fallback(self, iterate: GainIterate) -> Array:
         return iterate.wanted
 
-    def fallback(self, prepared: Prepared, iterate: Iterate) -> tuple[Iterate, Array]:
+    def fallback(self, prepared: Prepared, iterate: GainIterate) -> tuple[GainIterate, Array]:
         steps, (process, _, settings) = prepared
         scale = iterate.common.reward_scale
         # Two parts share the tolerance, and `_one_gain` may double their bound.
@@ -118,7 +116,7 @@ class RelativeValueIteration(Algorithm):
         iterate = iterate._replace(wanted=jnp.bool_(False), separate=separate, separated=done)
         return iterate, jnp.float32(0)
 
-    def answer(self, prepared: Prepared, iterate: Iterate) -> dict[str, Array]:
+    def answer(self, prepared: Prepared, iterate: GainIterate) -> dict[str, Array]:
         (steps, context), separate = prepared, iterate.separate
         common = steps.answer(context, iterate.common) | {"gain": iterate.common.latest.gain.middle}
         own = {name: getattr(separate, name) for name in ("values", "policy", "gains")}

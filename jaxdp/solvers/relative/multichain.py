@@ -16,22 +16,15 @@ from jax import Array
 
 from jaxdp import stepping
 from jaxdp.bellman.bounds import ranges
+from jaxdp.chains import graph
 from jaxdp.chains.correction import Correction
-from jaxdp.chains.graph import (
-    NEVER,
-    approach,
-    fixed_point,
-    free_components,
-    highest_next,
-    sure_distances,
-)
 from jaxdp.loop import Context, Settings, run_to_end
 from jaxdp.solution import Status
-from jaxdp.solvers.relative.altered import Changes, altered
 from jaxdp.solvers.relative.implicit import Clock, Evidence, ImplicitSteps
 from jaxdp.solvers.undiscounted import Fastest
+from jaxdp.transitions.altered import Changes, altered
 from jaxdp.transitions.process import Block, Process
-from jaxdp.transitions.reductions import gather, norm
+from jaxdp.transitions.reductions import norm
 
 
 class Gains(NamedTuple):
@@ -51,7 +44,7 @@ def gains_differ(context: Context, latest: Evidence, budget: Array) -> Array:
     process, chain = context.process, context.process.under(latest.policy)
 
     def spread_back(process: Process, marks: Array) -> Array:
-        return process.zero_terminal(highest_next(process, None, marks, at_end=0))
+        return process.zero_terminal(graph.highest_next(process, None, marks, at_end=0))
 
     def apart(upper: Array, lower: Array) -> Array:
         uppers, lowers = ranges(process, context.summary.closed, upper, lower)
@@ -74,29 +67,28 @@ def gains_differ(context: Context, latest: Evidence, budget: Array) -> Array:
 def solve_by_classes(process: Process, clock: Clock, settings: Settings) -> Gains:
     """Each of the two parts aims at ``settings.tol``."""
 
-    def lasting(block: Block) -> Array:
-        allowed = block.unless_terminal(block.rewards, -np.inf) != -np.inf
-        return allowed if block.leaks is None else allowed & ~block.leaks
+    def lasting(block: Block, used: Array) -> Array:
+        return used if block.leaks is None else used & ~block.leaks
 
-    label, inside = free_components(process, process.map_blocks(lasting))
+    lasts = process.map_blocks(lasting, graph.used_pairs(process))
+    label, inside = graph.free_components(process, lasts)
     pairs, passing = process.pairs, ~process.pairs.any(inside)
     rewards = process.map_blocks(lambda block: block.rewards)
     kept = jnp.where(pairs.spread(passing), 0, jnp.where(inside, rewards, -np.inf))
     components = altered(process, Changes(kept, terminal=passing))
-    staying = run_to_end(
-        ImplicitSteps(Clock.of(components, clock.durations), label), components, settings
-    )
+    steps = ImplicitSteps(Clock.of(components, clock.durations), label)
+    staying = run_to_end(steps, components, settings)
     assert staying.gains is not None
     own = jnp.nan_to_num(staying.gains)  # or a search would never end
     best, distance, towards = _best_within_reach(process, jnp.where(passing, -np.inf, own))
-    sure = distance != NEVER
+    sure = distance != graph.NEVER
     own = jnp.where(sure, best, own)
 
     moving = run_to_end(Fastest(), _paying_differences(process, own, inside, sure), settings)
     gains = own + moving.values
     policy = jnp.where(sure & (distance > 0), towards, moving.policy)
     leaves = jnp.where(sure, distance > 0, ~pairs.choose(inside, policy, False))
-    stays = ~passing & ~gather(leaves.at[label].max(leaves), label)
+    stays = ~passing & ~graph.highest_by_label(label, leaves)
     policy = jnp.where(stays, staying.policy, policy)
     values = _bias(process, clock, policy, gains, stays, staying.values, settings.tol)
     limited = (staying.status == Status.MAX_ITERATIONS) | (moving.status == Status.MAX_ITERATIONS)
@@ -110,15 +102,17 @@ def _best_within_reach(process: Process, gains: Array) -> tuple[Array, Array, Ar
     steps they take to arrive.
     """
     gains = process.zero_terminal(gains)
-    best = fixed_point(lambda marks: highest_next(process, None, marks, at_end=0), gains)
+    best = graph.fixed_point(
+        lambda marks: graph.highest_next(process, None, marks, at_end=0), gains
+    )
 
     def keeping(block: Block, own: Array) -> Array:
         own = block.pairs.spread(own)
         keeps = (block.rewards != -np.inf) & (-block.highest(-best) >= own)
         return keeps if block.leaks is None else keeps & (~block.leaks | (own == 0))
 
-    distance, safe = sure_distances(process, process.map_blocks(keeping, best), gains == best)
-    return best, distance, approach(process, safe, distance)
+    distance, safe = graph.sure_distances(process, process.map_blocks(keeping, best), gains == best)
+    return best, distance, graph.approach(process, safe, distance)
 
 
 def _paying_differences(process: Process, gains: Array, inside: Array, settled: Array) -> Process:
@@ -143,7 +137,7 @@ def _bias(
     """h = r - g τ + P h under the policy, given h in the components where it ``stays``."""
     chain, known = process.under(policy), jnp.where(stays, known, 0)
     earned = chain.map_blocks(lambda block: (block.rewards + block.expect(known))[:, 0])
-    ends = stays if process.terminal is None else stays | process.terminal
+    ends = stays | graph.terminal_states(process)
     rhs = jnp.where(ends, 0, earned - gains * clock.under(process, policy))
     # A trace of discount keeps the equation regular, even if leaving takes 1e30 steps.
     damping = 1 - 4 * jnp.finfo(process.dtype).eps * jnp.ones((), process.dtype)

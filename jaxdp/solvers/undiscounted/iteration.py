@@ -4,6 +4,7 @@ Sweeps may need as many passes as an episode has steps, and never show that a va
 Policy iteration has neither fault, so it takes over once the sweeps have had a fair chance.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -21,13 +22,13 @@ from jaxdp.transitions.process import Process
 from jaxdp.transitions.reductions import fused_max, norm
 
 
-class Context(NamedTuple):
+class Prepared(NamedTuple):
     process: Process
     rewards: Rewards
     settings: Settings
 
 
-class Iterate(NamedTuple):
+class PlanIterate(NamedTuple):
     structure: Structure
     values: Array
     backup: Backup
@@ -52,18 +53,18 @@ class Undiscounted(Algorithm):
 
     name = "policy_iteration"
 
-    def allowance(self, context: Context, depth: Array) -> Array | None:
+    def allowance(self, context: Prepared, depth: Array) -> Array | None:
         """How many sweeps come first, if the farthest state is ``depth`` moves from the end."""
         return None
 
-    def sweep(self, context: Context, iterate: Iterate) -> tuple[Array, Array | int]:
+    def sweep(self, context: Prepared, iterate: PlanIterate) -> tuple[Array, Array | int]:
         """Better values, by any rule at all, and how many sweeps that took."""
         return iterate.backup.best, 1
 
-    def prepare(self, process: Process, settings: Settings) -> Context:
-        return Context(process, Rewards.of(process), settings)
+    def prepare(self, process: Process, settings: Settings) -> Prepared:
+        return Prepared(process, Rewards.of(process), settings)
 
-    def init(self, context: Context) -> Iterate:
+    def init(self, context: Prepared) -> PlanIterate:
         process, start = context.process, context.settings.start
         structure, proper = analyse(process, self.goal)
         quotient, zero = Quotient(process, structure), jnp.zeros((), process.dtype)
@@ -73,7 +74,7 @@ class Undiscounted(Algorithm):
         if self.initial_policy is not None:
             plan, slack = quotient.adopt(self.initial_policy, proper), zero + np.inf
         backup, residual = _examine(context, quotient, values, plan, slack)
-        return Iterate(
+        return PlanIterate(
             structure,
             values,
             backup,
@@ -90,18 +91,18 @@ class Undiscounted(Algorithm):
             sweeps=zero,
         )
 
-    def step(self, context: Context, iterate: Iterate, target: Array) -> tuple[Iterate, Progress]:
+    def step(
+        self, context: Prepared, iterate: PlanIterate, target: Array
+    ) -> tuple[PlanIterate, Progress]:
         process, before = context.process, iterate
         quotient = Quotient(process, iterate.structure)
         allowance = self.allowance(context, iterate.structure.depth.astype(process.dtype))
 
-        def sweep_once(iterate: Iterate) -> Iterate:
+        def sweep_once(iterate: PlanIterate) -> PlanIterate:
             values, sweeps = self.sweep(context, iterate)
             return iterate._replace(values=values, sweeps=iterate.sweeps + sweeps)
 
-        def evaluate(iterate: Iterate) -> Iterate:
-            return _evaluate(context, quotient, iterate)
-
+        evaluate = functools.partial(_evaluate, context, quotient)
         if allowance is None:
             sweeping, iterate = jnp.bool_(False), evaluate(iterate)
         else:
@@ -117,7 +118,7 @@ class Undiscounted(Algorithm):
         iterate, progress = _conclude(context, quotient, iterate, target)
         return iterate, progress._replace(sweeps=1 + iterate.sweeps - before.sweeps)
 
-    def answer(self, context: Context, iterate: Iterate) -> dict[str, Array]:
+    def answer(self, context: Prepared, iterate: PlanIterate) -> dict[str, Array]:
         values = jnp.where(iterate.structure.doomed & iterate.loses, -np.inf, iterate.values)
         values = jnp.where(iterate.gains, np.inf, values)
         policy = Quotient(context.process, iterate.structure).policy(iterate.backup.plan)
@@ -125,7 +126,7 @@ class Undiscounted(Algorithm):
 
 
 def _examine(
-    context: Context, quotient: Quotient, values: Array, plan: Plan, slack: Array | None = None
+    context: Prepared, quotient: Quotient, values: Array, plan: Plan, slack: Array | None = None
 ) -> tuple[Backup, Residual]:
     def rounding(magnitude: Array) -> Array:
         return backup_rounding(context.process, magnitude, context.rewards.largest)
@@ -136,7 +137,7 @@ def _examine(
     return backup, Residual(size, rounding(scale + size))
 
 
-def _evaluate(context: Context, quotient: Quotient, iterate: Iterate) -> Iterate:
+def _evaluate(context: Prepared, quotient: Quotient, iterate: PlanIterate) -> PlanIterate:
     """Solve for the values of the greedy plan, or of the last proper one where it never ends."""
     backup, residual = iterate.backup, iterate.residual
     stranded = quotient.chain(backup.plan).stranded()
@@ -158,8 +159,8 @@ def _evaluate(context: Context, quotient: Quotient, iterate: Iterate) -> Iterate
 
 
 def _conclude(
-    context: Context, quotient: Quotient, iterate: Iterate, target: Array
-) -> tuple[Iterate, Progress]:
+    context: Prepared, quotient: Quotient, iterate: PlanIterate, target: Array
+) -> tuple[PlanIterate, Progress]:
     """Seek a bound if it promises to be small enough, or if no better chance will come."""
     process, rewards, settings = context
     values, residual = iterate.values, iterate.residual
@@ -205,7 +206,7 @@ class Sweeping(Undiscounted):
 
     name = "value_iteration"
 
-    def allowance(self, context: Context, depth: Array) -> Array | None:
+    def allowance(self, context: Prepared, depth: Array) -> Array | None:
         # Without gains no value runs away upwards, so patience delays no error.
         return 1000 + depth * jnp.where(fused_max(context.rewards.highest) > 0, 8, 32)
 
@@ -218,12 +219,11 @@ class Modified(Sweeping):
 
     name = "modified_policy_iteration"
 
-    def sweep(self, context: Context, iterate: Iterate) -> tuple[Array, Array | int]:
+    def sweep(self, context: Prepared, iterate: PlanIterate) -> tuple[Array, Array | int]:
         count = jnp.int32(32) if self.sweeps is None else self.sweeps
         chain = Quotient(context.process, iterate.structure).chain(iterate.backup.plan)
-        return iterate.values + chain.sweep(
-            iterate.backup.planned - iterate.values, count
-        ), 1.0 + count
+        change = chain.sweep(iterate.backup.planned - iterate.values, count)
+        return iterate.values + change, 1.0 + count
 
 
 @pytree
@@ -232,5 +232,5 @@ class Fastest(Modified):
 
     name = "solve"
 
-    def allowance(self, context: Context, depth: Array) -> Array | None:
+    def allowance(self, context: Prepared, depth: Array) -> Array | None:
         return None if context.process.num_states <= 512 else super().allowance(context, depth)

@@ -1,7 +1,8 @@
 """An undiscounted process in which no loop is free.
 
-All states of a free component have one value: that of its best exit, or 0 for staying inside.
-Treating each component as one state that may *stop* leaves the Bellman equation one solution.
+A *free component* is a set of states within which one can go anywhere at no reward. All its states
+have one value: that of its best exit, or 0 for staying inside. The *quotient* treats each component
+as one state that may stop, which leaves the Bellman equation one solution.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.arrays import Array
-from jaxdp.chains.graph import NEVER, approach, distances, free_components, sure_distances
+from jaxdp.chains import graph
 from jaxdp.chains.linear import run_if, solve_linear, sweep_in_pairs
 from jaxdp.transitions.process import Block, Process
 from jaxdp.transitions.reductions import gather, norm
@@ -43,21 +44,13 @@ class Structure(NamedTuple):
     depth: Array  # the most moves that any other state needs to end
 
 
-def _allowed(process: Process) -> Array:
-    return process.map_blocks(lambda block: block.rewards != -jnp.inf)
-
-
-def _ended(process: Process) -> Array:
-    return jnp.zeros(process.num_states, bool) if process.terminal is None else process.terminal
-
-
 def analyse(process: Process, goal: Array | None) -> tuple[Structure, Plan]:
     """The structure, and a plan that ends from every state. Quick, and void, unless γ = 1.
 
     With a ``goal[S]`` of terminal states, no other way to end or stop counts.
     """
     pairs, states = process.pairs, process.states()
-    skip = _ended(process) | (process.constants.complement != 0)
+    skip = graph.terminal_states(process) | (process.constants.complement != 0)
 
     def survey(block: Block, skip: Array) -> tuple[Array, Array]:
         whole = True if block.leaks is None else ~block.leaks
@@ -65,12 +58,12 @@ def analyse(process: Process, goal: Array | None) -> tuple[Structure, Plan]:
         return free, (block.rewards != -jnp.inf) & (True if goal is None else whole)
 
     free, allowed = process.map_blocks(survey, skip)
-    label, inside = free_components(process, free)
+    label, inside = graph.free_components(process, free)
     stops = pairs.any(inside) & (goal is None)
-    distance, safe = sure_distances(process, allowed, skip | stops if goal is None else goal)
-    doomed = distance == NEVER
+    distance, safe = graph.sure_distances(process, allowed, skip | stops if goal is None else goal)
+    doomed = distance == graph.NEVER
     stops |= doomed
-    plan = Plan(states, jnp.where(stops, STOP, approach(process, safe, distance)))
+    plan = Plan(states, jnp.where(stops, STOP, graph.approach(process, safe, distance)))
     if goal is None:
         barred = ~safe & pairs.spread(~doomed & ~skip)
     else:
@@ -83,12 +76,8 @@ def analyse(process: Process, goal: Array | None) -> tuple[Structure, Plan]:
 
 def _best_state(scores: Array, label: Array) -> tuple[Array, Array]:
     """``[S]``: the highest score in each state's component, and a state that has it."""
-    top, states = (
-        gather(scores.at[label].max(scores), label),
-        jnp.arange(len(label), dtype=np.int32),
-    )
-    best = jnp.zeros_like(states).at[label].max(jnp.where(scores == top, states, 0))
-    return top, gather(best, label)
+    top, states = graph.highest_by_label(label, scores), jnp.arange(len(label), dtype=np.int32)
+    return top, graph.highest_by_label(label, jnp.where(scores == top, states, 0))
 
 
 class Backup(NamedTuple):
@@ -111,9 +100,8 @@ class Quotient(NamedTuple):
         policy = policy.clip(0, self.process.num_actions - 1)  # unchecked if it was traced
         label, states = self.structure.label, self.process.states()
         alone = gather(jnp.zeros_like(label).at[label].add(1), label) == 1
-        leaves = self.process.pairs.choose(
-            _allowed(self.process) & ~self.structure.barred, policy, False
-        )
+        permitted = graph.allowed_pairs(self.process) & ~self.structure.barred
+        leaves = self.process.pairs.choose(permitted, policy, False)
         return Plan(states, policy).where(alone & leaves, otherwise)
 
     def backup(self, values: Array, incumbent: Plan, slack: Array) -> Backup:
@@ -124,9 +112,8 @@ class Quotient(NamedTuple):
             q = jnp.where(barred, -jnp.inf, block.lookahead(values, process.constants.discount))
             best, action = block.pairs.argmax(q)
             stop = stops & (best < 0)
-            previous = block.pairs.max(
-                jnp.where(block.pairs.spread(held) == block.pairs.actions, q, -jnp.inf)
-            )
+            is_held = block.pairs.spread(held) == block.pairs.actions
+            previous = block.pairs.max(jnp.where(is_held, q, -jnp.inf))
             previous = jnp.where(held == STOP, 0, previous)
             return jnp.where(stop, 0, best), jnp.where(stop, STOP, action), previous
 
@@ -143,23 +130,23 @@ class Quotient(NamedTuple):
         keep = previous >= best - slack
         return Backup(best, incumbent.where(keep, plan), jnp.where(keep, previous, best), previous)
 
-    def chain(self, plan: Plan) -> "Chain":
+    def chain(self, plan: Plan) -> "PlanChain":
         chain = self.process.under(jnp.maximum(plan.action, 0))
-        return Chain(chain, plan.exit, _ended(chain) | (plan.action == STOP), self.structure.depth)
+        ended = graph.terminal_states(chain) | (plan.action == STOP)
+        return PlanChain(chain, plan.exit, ended, self.structure.depth)
 
     def policy(self, plan: Plan) -> Array:
         """``[S]``: the process's own actions, which walk to each exit or else stay inside."""
         process, inside = self.process, self.structure.inside
         stays = plan.action == STOP
         leaves = ~stays & (plan.exit == process.states())
-        actions = jnp.where(
-            process.pairs.spread(process.pairs.any(inside)), inside, _allowed(process)
-        )
-        walk = approach(process, actions, distances(process, actions, stays | leaves))
+        may_stay = process.pairs.spread(process.pairs.any(inside))
+        actions = jnp.where(may_stay, inside, graph.allowed_pairs(process))
+        walk = graph.approach(process, actions, graph.distances(process, actions, stays | leaves))
         return jnp.where(leaves, plan.action, walk)
 
 
-class Chain(NamedTuple):
+class PlanChain(NamedTuple):
     """The Markov chain of a plan."""
 
     process: Process
@@ -191,7 +178,7 @@ class Chain(NamedTuple):
 
     def stranded(self) -> Array:
         """``[S]``: the states from which it never ends."""
-        return distances(self.process, None, self.ended, self.exit) == NEVER
+        return graph.distances(self.process, None, self.ended, self.exit) == graph.NEVER
 
     def total(self, rewards: Array, goal: Array) -> tuple[Array, Array]:
         """The expected sum of ``rewards[S]``, and its residual, which aims at ``goal``."""

@@ -1,8 +1,7 @@
 """The chance of reaching a goal, as the total of a reward for entering it."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -11,10 +10,8 @@ from jaxdp.axes import axes, pytree, static
 from jaxdp.bellman.backup import under_policy
 from jaxdp.loop import Settings
 from jaxdp.solvers.wrappers import Wrapped, Wrapper
-from jaxdp.transitions.pairs import Pairs
-from jaxdp.transitions.process import Block, Constants, Process
-
-T = TypeVar("T")
+from jaxdp.transitions.altered import Changes, altered
+from jaxdp.transitions.process import Block, Process
 
 
 @pytree
@@ -36,9 +33,14 @@ class Reaching(Wrapper):
         return 0 - chances if self.negated else chances
 
     def prepare(self, process: Process, settings: Settings) -> Wrapped:
-        old = process.constants
+        prize, old = self.prize(process.dtype), process.constants
+
+        def paid(block: Block) -> Array:
+            return jnp.where(jnp.isfinite(block.rewards), block.expect(prize), block.rewards)
+
         constants = dataclasses.replace(old, cancellation=0 * old.cancellation, averaged=True)
-        return super().prepare(_Paying(constants, process, self.prize(process.dtype)), settings)
+        paying = altered(process, Changes(process.map_blocks(paid)), constants)
+        return super().prepare(paying, settings)
 
     def answer(self, context: Wrapped, iterate: Any) -> dict[str, Array]:
         fields = super().answer(context, iterate)
@@ -48,37 +50,3 @@ class Reaching(Wrapper):
 
     def fixed_point_map(self, process: Process, values: Array, policy: Array) -> Array:
         return under_policy(process, lambda block: block.expect(values), policy)
-
-
-@pytree
-class _Paying(Process):
-    """``inner``, whose allowed actions pay the expected ``prize[S]`` of their successors."""
-
-    constants: Constants
-    inner: Process
-    prize: Array
-
-    @property
-    def pairs(self) -> Pairs:
-        return self.inner.pairs
-
-    @property
-    def terminal(self) -> Array | None:
-        return self.inner.terminal
-
-    @property
-    def fits_densely(self) -> bool:
-        return self.inner.fits_densely
-
-    def _paying(self, block: Block) -> Block:
-        paid = jnp.where(jnp.isfinite(block.rewards), block.expect(self.prize), block.rewards)
-        return dataclasses.replace(block, rewards=paid)
-
-    def block(self, states: Array) -> Block:
-        return self._paying(self.inner.block(states))
-
-    def map_blocks(self, function: Callable[..., T], *per_state: Any) -> T:
-        return self.inner.map_blocks(lambda b, *own: function(self._paying(b), *own), *per_state)
-
-    def _restrict(self, policy: Array, constants: Constants) -> Process:
-        return _Paying(constants, self.inner._restrict(policy, constants), self.prize)
