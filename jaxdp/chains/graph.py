@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxdp import stepping
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, on_cpu
 from jaxdp.transitions.process import Block, Process
 from jaxdp.transitions.reductions import fused_max, gather
 from jaxdp.transitions.stencil import Stencil
@@ -102,12 +102,13 @@ def successors(process: Process, actions: Array | None, states: Array) -> Array:
     def expect(values: Array) -> Array:
         return process.map_blocks(lambda block: block.expect(values))
 
-    sources = process.pairs.spread(states)
-    sources = (
-        jnp.broadcast_to(sources, process.pairs.shape) if actions is None else sources & actions
-    )
+    sources = jnp.broadcast_to(process.pairs.spread(states), process.pairs.shape)
+    weights = (sources if actions is None else sources & actions).astype(process.dtype)
     push = jax.vjp(expect, jnp.zeros(process.num_states, process.dtype))[1]
-    return push(sources.astype(process.dtype))[0] > 0
+    if on_cpu():
+        return push(weights)[0] > 0
+    # To multiply one vector from the left, an accelerator would keep a transposed dense table.
+    return (jax.vmap(push)(jnp.stack([weights, weights]))[0] > 0).any(0)
 
 
 def reachable(process: Process, actions: Array | None, sources: Array) -> Array:
