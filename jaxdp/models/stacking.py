@@ -205,7 +205,7 @@ def _joined(models: Sequence[Any], storage: Any, sizes: tuple[int, ...]) -> Any:
     first, batch = models[0], models[0].batch_shape
     lengths = dict(zip("SAK", sizes, strict=True), T=sizes[0])
     if storage is None:
-        form = Dense if isinstance(first._transitions, Dense) else Padded
+        form: Any = Dense if isinstance(first._transitions, Dense) else Padded
         columns = zip(*(jax.tree.leaves(model._transitions) for model in models), strict=True)
         shape = tuple(lengths[name] for name in first._transitions.entry_axes)
         storage = form(*(_join(leaves, shape, batch, 0) for leaves in columns))

@@ -75,7 +75,7 @@ def _padded(batch: Batch, states: int, actions: int, width: int) -> Batch:
     def grown(tree: Any, names: list[str], copied: str) -> Any:
         leaves, structure = jax.tree.flatten(tree)
         pairs = zip(leaves, names, strict=True)
-        return structure.unflatten(_grown(leaf, own, sizes, copied) for leaf, own in pairs)
+        return jax.tree.unflatten(structure, (_grown(x, own, sizes, copied) for x, own in pairs))
 
     mdp = mdp._with(_feasible=None)
     mdp = grown(mdp, mdp.member_axes(), "SA")
