@@ -128,9 +128,10 @@ class Components(NamedTuple):
     opens: np.ndarray  # whether each of those states is the first of its component
 
     def labels(self, size: int) -> np.ndarray:
-        """``[S]``: the first state of each state's component; for other states, their own."""
-        labels = np.arange(size, dtype=np.int32)
-        labels[self.order] = self.order[self.opens].take(np.cumsum(self.opens) - 1)
+        """``[S]``: each component's number, in order, after one number for each other state."""
+        labels, others = np.full(size, -1, np.int32), size - len(self.order)
+        labels[self.order] = np.cumsum(self.opens) + (others - 1)
+        labels[labels < 0] = np.arange(others)
         return labels
 
 
@@ -183,7 +184,7 @@ def end_components(graph: Graph, usable: np.ndarray) -> Work[tuple[np.ndarray, n
     """The largest sets in which the pairs ``usable[L]`` can go anywhere and stay for ever.
 
     These are the maximal end components (de Alfaro, 1997). Returns a label for each state, which
-    is its own if it lies in no such set, and the mask of the pairs that stay inside one.
+    no other has if it lies in no such set, and the mask of the pairs that stay inside one.
     """
     labels, inside = np.arange(graph.size, dtype=np.int32), usable & graph.loops
     # Loops are set aside, as they would hide dead ends and so cost a round for each.
@@ -279,8 +280,8 @@ class _Search(NamedTuple):
     opens: jax.Array
     placed: jax.Array  # in `order`
     depth: jax.Array
-    count: jax.Array  # of open states, which are found but have no component yet
-    latest: jax.Array  # what `count` was when a target was last seen
+    opened: jax.Array  # how many states are open: found, but with no component yet
+    latest: jax.Array  # what `opened` was when a target was last seen
     entry: jax.Array  # where the last state of the path goes on; -1 if it is new
 
 
@@ -300,7 +301,7 @@ def _search(
             state = jnp.where(now.depth > 0, at(successors, at(now.path, now.depth - 1)), root)
             first, end = (at(row_starts, at(starts, state + side)) for side in (0, 1))
             new = now.entry < 0
-            count = now.count + new
+            opened = now.opened + new
 
             def look(carry: tuple) -> tuple:
                 entry, low, seen, _ = carry
@@ -309,18 +310,18 @@ def _search(
                 low = jnp.where(mark > 0, jnp.minimum(low, mark | 1), low)
                 return entry + (mark > 0), low, seen | (mark == _FRUITFUL), mark > 0
 
-            low = jnp.where(new, 2 * count, at(now.marks, state))
+            low = jnp.where(new, 2 * opened, at(now.marks, state))
             start = jnp.maximum(now.entry, first), low, at(targets, state), np.True_
             entry, low, seen, done = repeat(lambda c: c[3] & (c[0] < end), look, start)
             onward = jnp.where(done, at(now.path, now.depth - 1), -1)
-            return state, entry, low, count, jnp.where(seen, count, now.latest), done, onward
+            return state, entry, low, opened, jnp.where(seen, opened, now.latest), done, onward
 
-        state, entry, low, count, latest, done, onward = as_one(scan)
+        state, entry, low, opened, latest, done, onward = as_one(scan)
         marks, path = put(now.marks, state, low), put(now.path, now.depth, entry)
-        top = count - now.depth
+        top = opened - now.depth
         waiting = put(now.waiting, top - 1, state)
-        members = jnp.where(done & (low & 1 == 0), count - (low >> 1) + 1, 0)
-        fruitful = latest > count - members
+        members = jnp.where(done & (low & 1 == 0), opened - (low >> 1) + 1, 0)
+        fruitful = latest > opened - members
 
         def close(k: jax.Array, carry: tuple) -> tuple:
             member, place = at(waiting, top - members + k), now.placed + k
@@ -328,9 +329,9 @@ def _search(
             return tuple(map(put, carry, (member, place, place), values))
 
         marks, order, opens = loop(np.int32(0), members, close, (marks, now.order, now.opens))
-        placed, count = now.placed + jnp.where(fruitful, members, 0), count - members
-        depth, latest = jnp.where(done, now.depth - 1, now.depth + 1), jnp.minimum(latest, count)
-        return _Search(marks, path, waiting, order, opens, placed, depth, count, latest, onward)
+        placed, opened = now.placed + jnp.where(fruitful, members, 0), opened - members
+        depth, latest = jnp.where(done, now.depth - 1, now.depth + 1), jnp.minimum(latest, opened)
+        return _Search(marks, path, waiting, order, opens, placed, depth, opened, latest, onward)
 
     # Models are mostly numbered outwards from their start. From the last state back, components
     # then come nearly in the order in which they lie in memory.

@@ -118,10 +118,10 @@ def store(listing: Listing, all_pairs: bool = False, columns: Any = None) -> Sto
         shifts = firsts * width + lengths - np.cumsum(lengths)
         filled = np.repeat(shifts, lengths) + np.arange(len(listing.successors))
     rectangular = longest == 1 and not isinstance(pairs, ListedPairs)
-    shape = *batch, *(pairs.shape if rectangular else [count]), width
+    entry_shape = *batch, *(pairs.shape if rectangular else [count]), width
 
     def spread(entries: np.ndarray | None) -> Any:
-        return None if entries is None else _placed(entries, filled, shape, 0)
+        return None if entries is None else _placed(entries, filled, entry_shape, 0)
 
     successors, probabilities, rewards = in_parallel(spread, listing[3:])
     tables = adopt(successors), adopt(probabilities)

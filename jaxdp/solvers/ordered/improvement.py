@@ -8,15 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxdp.chains.components import (
-    Components,
-    Graph,
-    Work,
-    approach,
-    grouped,
-    reaching,
-    strong_components,
-)
+from jaxdp.chains.components import Graph, Work, approach, grouped, reaching, strong_components
 from jaxdp.solvers.ordered.elimination import Factors, factorise
 from jaxdp.solvers.ordered.sweeps import EPSILON, LOWER, UPPER, Buffers, Rule, rounding, sweep
 
@@ -24,6 +16,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 _PATIENCE = 3  # evaluations in a row that improve nothing
+_GLANCE = 3  # sweeps before the first look at the proof
 _WORK = 10**9  # entries that capped sweeps may read: some seconds
 
 
@@ -50,9 +43,7 @@ def improve(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
     yield
     # Within a component, news of a better action travels best from the nearest state outwards.
     found = strong_components(graph)
-    ranks = np.zeros(graph.size, np.int32)
-    ranks[found.order] = np.cumsum(found.opens)
-    model = Buffers.of(graph, Components(grouped(ranks, live), found.opens))
+    model = Buffers.of(graph, found._replace(order=grouped(found.labels(graph.size), live)))
     # An evaluation costs about as much as these sweeps: elimination fills a large model more.
     sweeps = int(np.clip(len(live) ** 0.5 / 10, 16, 64))
     live = np.sort(live)
@@ -68,9 +59,10 @@ def improve(graph: Graph, bounds: np.ndarray, rule: Rule) -> Work[Outcome]:
                 break
             if directly:
                 return Outcome(evaluated, policy, True)
-            # If the policy is optimal, one sweep shows it.
-            for count in 1, sweeps:
-                swept = yield from sweep(model, rule.plain(count), evaluated, policy)
+            # Sweeps go on while values move either way, but for an optimal policy a few are proof.
+            bounds = evaluated
+            for count in _GLANCE, sweeps - _GLANCE:
+                swept = yield from sweep(model, rule.plain(count), bounds, policy)
                 bounds = np.array(swept.bounds)
                 if all(swept.holds):
                     return Outcome(bounds, swept.choices[LOWER], True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -69,22 +70,13 @@ def read(mdp: TableMDP, policy: np.ndarray | None, paid: bool) -> Reading | None
         used &= (layout.spread(policy) == actions).reshape(-1)
     pairs = np.flatnonzero(used)
 
-    def read_moves() -> csr_array:
-        # Zeroing the unused rows is several times quicker than taking the others.
-        moves = table.copy()
-        moves.eliminate_zeros()
-        if len(unused := np.flatnonzero(~used & (moves.indptr[1:] > moves.indptr[:-1]))):
-            moves.data[runs(moves.indptr.take(unused), moves.indptr.take(unused + 1))[0]] = 0
-            moves.eliminate_zeros()
-        return sparse(moves.data, moves.indices, moves.indptr.take(np.r_[pairs, -1]), size + 1)
-
-    def read_rest() -> tuple:
+    def besides_moves() -> tuple:
         faulty = (used & ((kinds == INVALID) | ~np.isfinite(rewards))).any()
-        own = rewards.take(pairs) if paid else np.zeros(len(pairs))
-        firsts = pointers(used).take(np.r_[starts, starts[-1]])
-        return faulty, firsts, 0 - own if mdp.minimize and paid else own, kinds.take(pairs)
+        earned = mdp.signed(rewards.take(pairs)) if paid else np.zeros(len(pairs))
+        return faulty, pointers(used).take(np.r_[starts, starts[-1]]), earned, kinds.take(pairs)
 
-    moves, (faulty, firsts, earned, own_kinds) = in_parallel(operator.call, [read_moves, read_rest])
+    tasks: list[Callable] = [functools.partial(_rows_in_use, table, used, pairs), besides_moves]
+    moves, (faulty, firsts, earned, own_kinds) = in_parallel(lambda task: task(), tasks)
     if faulty or ((firsts[1:-1] == firsts[:-2]) != terminal).any():
         return None
     graph = Graph(firsts, _with_endings(moves, own_kinds == LEAKING, mdp), earned)
@@ -115,6 +107,16 @@ def _table(mdp: TableMDP) -> csr_array:
         starts = np.arange(0, (count + 1) * width, width, dtype=np.int32)
     chances = np.asarray(storage.probabilities, np.float64).reshape(-1)
     return sparse(chances, np.reshape(storage.successors, -1), starts, mdp.num_states + 1)
+
+
+def _rows_in_use(table: csr_array, used: np.ndarray, pairs: np.ndarray) -> csr_array:
+    """``table[pairs]`` without zeros. Emptying the other rows is quicker than taking these."""
+    moves = table.copy()
+    moves.eliminate_zeros()
+    if len(unused := np.flatnonzero(~used & (moves.indptr[1:] > moves.indptr[:-1]))):
+        moves.data[runs(moves.indptr.take(unused), moves.indptr.take(unused + 1))[0]] = 0
+        moves.eliminate_zeros()
+    return sparse(moves.data, moves.indices, moves.indptr.take(np.r_[pairs, -1]), table.shape[1])
 
 
 def _row_sums(table: csr_array, entries: np.ndarray) -> np.ndarray:

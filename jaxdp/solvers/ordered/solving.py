@@ -37,7 +37,8 @@ class Tolerance(NamedTuple):
         return Bonus(min(1e-4 * self.relative, 1e-8), np.inf)
 
     def met(self, values: np.ndarray, errors: np.ndarray, least_bonus: bool) -> bool:
-        sizes, negligible = abs(values) - errors, max(_NEGLIGIBLE, np.finfo(self.dtype).tiny.item())
+        sizes, negligible = abs(values), max(_NEGLIGIBLE, np.finfo(self.dtype).tiny.item())
+        sizes -= errors
         if self.absolute is None and self.relative is None:
             scale = sizes.max(initial=0, where=sizes < np.inf)
             # As in the loop, the default follows rounding up once that is all that is left.
@@ -48,7 +49,9 @@ class Tolerance(NamedTuple):
             )
         within = errors <= (self.absolute or 0)
         if self.relative is not None:
-            within |= errors <= self.relative * sizes + negligible
+            sizes *= self.relative
+            sizes += negligible
+            within |= errors <= sizes
         return within.all()
 
 
@@ -137,8 +140,9 @@ def _attempt(graph: Graph, values: np.ndarray, rule: Rule) -> Work[Outcome]:
         values = values.copy()
         values[order] = max(worst * len(order), -LARGEST)
     bounds = np.broadcast_to(values, (2, graph.size))
-    sizes = np.diff(np.flatnonzero(opens), append=len(opens))
-    if 4 * sizes[sizes > _CACHED].sum() <= len(order):
+    # A stretch of the order in which no component opens belongs to a large one.
+    stretches = opens[: len(opens) // _CACHED * _CACHED].reshape(-1, _CACHED)
+    if 4 * _CACHED * np.count_nonzero(~stretches.any(1)) <= len(order):
         return (yield from _in_order(components, rule, graph, bounds))
     renumbered = functools.partial(_in_order, Components(np.arange(len(order)), opens), rule)
     return (yield from _in_part(renumbered, graph, order, Outcome(bounds, graph.starts[:-1], True)))
@@ -154,13 +158,15 @@ def _in_order(
     with contextlib.suppress(TimeoutError):
         while known.proved or (rule.capped and known.bounds.max() < np.inf):
             swept = yield from sweep(model, rule.plain(), known.bounds, known.policy, done)
-            known = Outcome(np.array(swept.bounds), swept.choices[LOWER], known.proved)
+            known = Outcome(swept.bounds, swept.choices[LOWER], known.proved)
             if (slow := swept.component) == model.components:
                 return known
             # Sweeps may have left an infinity that the graph will not confirm.
             unsolved = np.zeros(graph.size, bool)
             unsolved[components.order[starts[slow] :]] = True
-            known.bounds[np.isinf(known.bounds) & unsolved] = 0
+            known = known._replace(
+                bounds=np.where(np.isinf(swept.bounds) & unsolved, 0, swept.bounds)
+            )
             reach = np.searchsorted(starts, starts[slow] + max(_WINDOW, int(_SHARE * graph.size)))
             done = slow + 1 + int(np.flatnonzero(model.cyclic[slow : reach - 1]).max(initial=0))
             states = np.sort(components.order[starts[slow] : starts[done]])

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxdp.arrays import Array, in_parallel
 from jaxdp.axes import pytree, static
@@ -81,7 +80,7 @@ class Buffers(NamedTuple):
     cyclic: np.ndarray
     components: int
     unit: float  # probabilities and rewards are multiples of this
-    slice_states: int
+    slice_states: int  # how many backups read about `_SLICE` entries
 
     @classmethod
     def of(cls, graph: Graph, components: Components) -> "Buffers":
@@ -95,15 +94,16 @@ class Buffers(NamedTuple):
         joined[1:-1] = ~(cyclic[:-1] | cyclic[1:])
         joined[::_RUN] = False
         starts, (states, entries, _) = np.flatnonzero(opens & ~joined), map(len, graph.padded)
-        return cls(
+        numbers = padded(entries, np.float64, probabilities, rewards)
+        order = padded(states, np.int32, components.order, starts)
+        arrays: Any = (
             *graph.padded,
-            *padded(entries, np.float64, probabilities, rewards),
-            *padded(states, np.int32, components.order, starts),
+            *numbers,
+            *order,
             *padded(states, np.bool_, cyclic[starts[:-1]]),
-            len(starts) - 1,
-            unit,
-            1 + _SLICE * graph.size // max(graph.size, len(probabilities)),
         )
+        slice_states = 1 + _SLICE * graph.size // max(graph.size, len(probabilities))
+        return cls._make((*arrays, len(starts) - 1, unit, slice_states))
 
 
 class Cursor(NamedTuple):
@@ -118,7 +118,7 @@ class Cursor(NamedTuple):
 class Swept(NamedTuple):
     """Each field but the last has the lower side's result, and then the upper side's."""
 
-    bounds: list[np.ndarray]  # [S]
+    bounds: Any  # [S] each, not stacked, which would copy them
     choices: list[np.ndarray]  # [S]: the pairs that attain them
     holds: list[bool]
     component: int  # the first that was too slow, or the number of components
@@ -153,7 +153,7 @@ def sweep(
     return Swept([x[:size] for x in values], [x[:size] for x in choices], holds, end)
 
 
-def _larger(first: jax.Array, second: jax.Array) -> jax.Array:
+def _larger(first: jax.Array, second: jax.Array | float) -> jax.Array:
     """``second``, unless ``first`` is a larger number."""
     return jnp.where(first > second, first, second)
 
@@ -186,22 +186,14 @@ class _Side(NamedTuple):
         paid, visits = at(model.rewards, pair), 1 / away
         reward = paid * (whole * model.unit)
         size = (later + abs(reward) + rule.cancellation * whole) * visits
-
-        def bound(counted: jax.Array) -> jax.Array:
-            margin = rounding(last - first, size, visits) + cyclic * rule.bonus.of(counted, jnp)
-            return (reward + total) * visits + sign * margin
-
-        def extreme() -> jax.Array:
-            """For a pair that never leaves, or whose terms are huge or infinite."""
-            free = jnp.where(rule.must_end, -np.inf, 0)
-            idle = jnp.where(paid > 0, np.inf, jnp.where(paid < 0, -np.inf, free))
-            value = bound(jnp.where(size < np.inf, size, 0))
-            # NaN is never chosen, and so stands for -inf. An overflow must not be taken for that.
-            value = jnp.where((sign > 0) & (later < np.inf), _larger(value, -HUGE / 2), value)
-            return jnp.where(away > 0, value, idle)
-
+        bonus = cyclic * rule.bonus.of(jnp.where(size < np.inf, size, 0), jnp)
+        value = (reward + total) * visits + sign * (rounding(last - first, size, visits) + bonus)
+        # NaN is never chosen, and so stands for -inf. An overflow must not be taken for that.
+        value = jnp.where((sign > 0) & (later < np.inf), _larger(value, -HUGE / 2), value)
+        free = jnp.where(rule.must_end, -np.inf, 0)
+        idle = jnp.where(paid > 0, np.inf, jnp.where(paid < 0, -np.inf, free))
         cap = jnp.where((paid > -rule.cancellation) | (away == 0), np.inf, highest)
-        return lax.cond(size < HUGE / 2, lambda: bound(size), extreme), cap
+        return jnp.where(away > 0, value, idle), cap
 
     def back_up(self, place: jax.Array, carry: tuple) -> tuple:
         """One state. Also tracks the relative changes that the bonus does not cover."""
