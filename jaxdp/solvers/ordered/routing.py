@@ -1,8 +1,8 @@
 """Which concrete problems are solved along their graph, and which are left to the loop.
 
-Along the graph, one core works on one number at a time, but it visits a state only when it has to.
-The loop visits all states in every sweep, with vector instructions. Either way is sound, so the
-rules here affect only the time.
+Along the graph, scalar loops visit a state only as often as its component needs. The loop visits
+all states in every sweep, but with vector instructions. Either way is sound, so the rules here
+affect only the time.
 """
 
 import math
