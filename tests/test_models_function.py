@@ -1,9 +1,11 @@
 """Function models, against the tables that NumPy builds from the same formulas."""
 
 import copy
+import gc
 import pickle
 import subprocess
 import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -143,6 +145,29 @@ def test_rewards_kept_from_the_check_belong_to_their_own_params():
     for mdp, price in (cheap, 2.0), (dear, 3.0), (mapped, 2.0), (replaced, 3.0):
         with jax.enable_x64(True):
             assert_allclose(q_values(mdp._for_solving()), expected(price), rtol=1e-14)
+
+
+def test_kept_rewards_go_with_their_model():
+    kept = weakref.ref(model()._for_solving()._payoffs.rewards)
+    gc.collect()
+    assert kept() is None
+
+
+@pytest.mark.slow
+def test_a_host_callback_is_asked_again():
+    paid = np.float32([1])
+
+    def step(state, action, params):
+        like = jax.ShapeDtypeStruct((), np.float32)
+        reward = jax.pure_callback(lambda _: paid[0], like, state, vmap_method="sequential")
+        return jnp.stack([state, state]), jnp.full(2, 0.5), reward
+
+    mdp = FunctionMDP(step, S, 1, 0.5)
+    paid[0] = 2
+    assert_array_equal(rewards_of(mdp._for_solving()), 2)
+    paid[0] = np.nan
+    with pytest.raises(ValueError, match="is nan"):
+        mdp.replace(params=None)
 
 
 def test_new_params_compile_nothing(caplog):

@@ -55,6 +55,7 @@ from jaxdp.transitions.reductions import SHORT_AXIS, fused_argmax, fused_max, ga
 
 # The most memory for the `Payoffs` that checking a model finds, and keeps for its solve.
 _KEPT_BYTES = 1 << 26
+_latest: dict[str, tuple[Any, list, Any]] = {}
 
 
 class FunctionMDP(MDP):
@@ -93,7 +94,6 @@ class FunctionMDP(MDP):
     #: For each leaf of `_params`, how many trailing axes belong to one member.
     _ranks: tuple[int, ...]
     _payoffs: Payoffs | None = None
-    _latest: ClassVar[tuple[Any, list, Any]] = None, [], None
 
     def __init__(
         self,
@@ -204,15 +204,20 @@ class FunctionMDP(MDP):
     @property
     def _keeps_payoffs(self) -> bool:
         shared = [leaf.ndim for leaf in jax.tree.leaves(self._params)] == [*self._ranks]
-        return shared and on_cpu() and stores_payoffs(self._rule, self.dtype, _KEPT_BYTES)
+        # A host callback, which is not portable, may answer differently the next time.
+        repeatable = shared and self._rule.portable
+        return repeatable and on_cpu() and stores_payoffs(self._rule, self.dtype, _KEPT_BYTES)
 
     def _survey(self) -> tuple[Array, Payoffs | None]:
         """`_faults_and_payoffs`. Only one result is kept, so that a list of models stays small."""
-        static = self._rule, self._ranks, self.dtype, self._keeps_payoffs
-        leaves, (before, held, found) = jax.tree.leaves(self._params), FunctionMDP._latest
+        keep, leaves = self._keeps_payoffs, jax.tree.leaves(self._params)
+        static = self._rule, self._ranks, self.dtype, keep
+        before, held, found = _latest.get("survey", (None, [], None))
         if static != before or any(x is not own() for x, own in zip(leaves, held, strict=True)):
             found = programs.call(_faults_and_payoffs, static, self._params)
-            FunctionMDP._latest = static, [*map(weakref.ref, leaves)], found
+            if keep:  # until one of the parameters is freed
+                held = [weakref.ref(x, lambda _: _latest.clear()) for x in leaves]
+                _latest["survey"] = static, held, found
         return found
 
     def _for_solving(self) -> MDP:
