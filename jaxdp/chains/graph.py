@@ -105,7 +105,8 @@ def successors(process: Process, actions: Array | None, states: Array) -> Array:
     sources = jnp.broadcast_to(process.pairs.spread(states), process.pairs.shape)
     weights = (sources if actions is None else sources & actions).astype(process.dtype)
     push = jax.vjp(expect, jnp.zeros(process.num_states, process.dtype))[1]
-    if on_cpu():
+    block = process.stored
+    if on_cpu() or block is None or block.transitions.table_shape[2] != process.num_states:
         return push(weights)[0] > 0
     # To multiply one vector from the left, an accelerator would keep a transposed dense table.
     return (jax.vmap(push)(jnp.stack([weights, weights]))[0] > 0).any(0)
