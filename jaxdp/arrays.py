@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,13 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 #: Models are built and checked with NumPy wherever their arrays lie on the host.
-Array: TypeAlias = jax.Array | np.ndarray
+type Array = jax.Array | np.ndarray
 #: What users may pass for an array: one of those, a number or nested lists.
-ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
-T = TypeVar("T")
-R = TypeVar("R")
+type ArrayLike = jax.typing.ArrayLike | Sequence[Any]
+#: Arrays in any nest of containers that JAX knows.
+type PyTree = Any
+#: Whatever NumPy takes for a type of number.
+type DType = np.dtype | type
 
 # XLA's CPU client adopts a buffer without copying it only at this alignment.
 _ALIGNMENT = 64
@@ -45,7 +47,7 @@ def namespace(*arrays: Any) -> Any:
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
-def precision_of(dtype: Any) -> Any:
+def precision_of(dtype: DType) -> Any:
     """A context in which JAX computes in ``dtype`` whatever its global flag says."""
     return jax.enable_x64(jax.enable_x64.value or dtype == np.float64)
 
@@ -146,7 +148,7 @@ def misalignment(array: np.ndarray) -> int:
     return -array.ctypes.data % _ALIGNMENT // array.itemsize
 
 
-def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def empty(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     """An array that `adopt` can hand to JAX without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
@@ -154,7 +156,7 @@ def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def private_copy(array: Array, dtype: Any, copy: bool = True) -> Array:
+def private_copy(array: Array, dtype: DType, copy: bool = True) -> Array:
     """A copy that the caller cannot change afterwards, or without ``copy`` the array if it fits."""
     if isinstance(array, jax.Array):
         if array.dtype == dtype and not array.weak_type:
@@ -211,7 +213,7 @@ def for_user(array: Any) -> Any:
     return array
 
 
-def as_returned(results: Any) -> Any:
+def as_returned(results: PyTree) -> Any:
     """JAX arrays, unless JAX would truncate float64 at the caller's next step: then NumPy."""
     leaves, structure = jax.tree.flatten(results)
     if is_traced(leaves):
@@ -222,7 +224,7 @@ def as_returned(results: Any) -> Any:
     return jax.tree.unflatten(structure, map(np.asarray if to_numpy else adopt, leaves))
 
 
-def remembered(derive: Callable[..., T], *sources: Any) -> T:
+def remembered[T](derive: Callable[..., T], *sources: Any) -> T:
     """``derive(*sources)``, kept for as long as these immutable arrays all live.
 
     Models that share a table then share the work, however they came by it.
@@ -254,7 +256,7 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(core_count(), thread_name_prefix="jaxdp")
 
 
-def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def in_parallel[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """``map`` on one thread a core; NumPy and compiled JAX both release the GIL."""
     items = list(items)
     if len(items) <= 1:

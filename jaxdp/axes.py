@@ -10,12 +10,12 @@ sharding need to know about a storage or an algorithm. The letters are:
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import numpy as np
 
-T = TypeVar("T")
+from jaxdp.arrays import PyTree
 
 
 def axes(names: str | Callable[[Any], str], **options: Any) -> Any:
@@ -29,7 +29,7 @@ def static(**options: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(axes, static))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass that JAX can trace."""
     cls = dataclasses.dataclass(frozen=True, eq=False)(cls)
     arrays = [name for name, _ in _array_fields(cls)]  # type: ignore[arg-type]
@@ -60,7 +60,7 @@ def _array_fields(cls: Any) -> list[tuple[str, Any]]:
     return [(field.name, field.metadata.get("axes", "")) for field in fields]
 
 
-def member_axes(tree: Any, names: Any = "") -> list[str]:
+def member_axes(tree: PyTree, names: Any = "") -> list[str]:
     """For each leaf of ``tree``, the axes of one member. ``names`` are those of a bare array."""
     if tree is None:
         return []
@@ -75,7 +75,7 @@ def member_axes(tree: Any, names: Any = "") -> list[str]:
     return [each for part in parts for each in member_axes(part, names)]
 
 
-def axis_sizes(tree: Any) -> dict[str, int]:
+def axis_sizes(tree: PyTree) -> dict[str, int]:
     """The length of each named axis."""
     named = zip(jax.tree.leaves(tree), member_axes(tree), strict=True)
     return {

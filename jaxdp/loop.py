@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxdp import stepping
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, DType, PyTree
 from jaxdp.axes import axes, pytree
 from jaxdp.bellman.backup import policy_backup
 from jaxdp.bellman.bounds import Bracket, Summary, centred, ranges, summarise, unit_roundoff
@@ -37,13 +37,13 @@ class Settings:
     def start(self) -> Array | None:
         return self.initial_values if self.resumed_values is None else self.resumed_values
 
-    def tolerance(self, scale: Array, rounding: Array, dtype: Any) -> Array:
+    def tolerance(self, scale: Array, rounding: Array, dtype: DType) -> Array:
         """The caller's tolerance, or else the default."""
         default = default_tolerance(scale, rounding, dtype)
         return jnp.where(jnp.isnan(self.tol), default, self.tol).astype(scale.dtype)
 
 
-def default_tolerance(scale: Array, rounding: Array, dtype: Any) -> Array:
+def default_tolerance(scale: Array, rounding: Array, dtype: DType) -> Array:
     """A tolerance that follows tiny values down, and rounding up, as far as is still useful."""
     wide = dtype == np.float64
     aim, limit = (1e-6 * jnp.minimum(scale, 1), 1e-6) if wide else (1e-5 * scale, 1e-4)
@@ -110,18 +110,18 @@ class Algorithm(abc.ABC):
         """The first iterate, a pytree of arrays."""
 
     @abc.abstractmethod
-    def step(self, context: Any, iterate: Any, target: Array) -> tuple[Any, Progress]:
+    def step(self, context: Any, iterate: PyTree, target: Array) -> tuple[Any, Progress]:
         """The next iterate. ``target`` is the ``error`` that would be enough, 0 if unknown."""
 
     @abc.abstractmethod
-    def answer(self, context: Any, iterate: Any) -> dict[str, Array]:
+    def answer(self, context: Any, iterate: PyTree) -> dict[str, Array]:
         """``values``, ``policy`` and any optional fields of the `Solution`."""
 
-    def needs_fallback(self, iterate: Any) -> Array | None:
+    def needs_fallback(self, iterate: PyTree) -> Array | None:
         """Whether `fallback` must come before the next step; None if there is no such thing."""
         return None
 
-    def fallback(self, context: Any, iterate: Any) -> tuple[Any, Array]:
+    def fallback(self, context: Any, iterate: PyTree) -> tuple[Any, Array]:
         """Rare and heavy work, which is compiled only once a member asks for it, and its cost."""
         raise NotImplementedError
 
@@ -152,7 +152,7 @@ class Problem:
 
 
 class State(NamedTuple):
-    iterate: Any
+    iterate: PyTree
     status: Array
     iterations: Array
     error_bound: Array
@@ -170,10 +170,10 @@ class Run:
     process: Process
     context: Any
     settings: Settings
-    dtype: Any
+    dtype: DType
 
     @classmethod
-    def of(cls, algorithm: Algorithm, process: Process, settings: Settings, dtype: Any) -> "Run":
+    def of(cls, algorithm: Algorithm, process: Process, settings: Settings, dtype: DType) -> "Run":
         return cls(algorithm, process, algorithm.prepare(process, settings), settings, dtype)
 
     def start(self) -> State:
@@ -232,7 +232,7 @@ class Run:
         unit, tiny = unit_roundoff(self.dtype), float(np.finfo(self.dtype).tiny)
         return error * (1 + 16 * unit), rounding * (1 + 16 * unit) + 2 * unit * scale + 4 * tiny
 
-    def _judge(self, state: State, iterate: Any, progress: Progress) -> State:
+    def _judge(self, state: State, iterate: PyTree, progress: Progress) -> State:
         unit = unit_roundoff(self.dtype)
         error, rounding = self._with_margins(progress.error, progress.rounding, progress.scale)
         bound = error + rounding

@@ -14,7 +14,7 @@ import pickle
 import platform
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,6 @@ import numpy as np
 import platformdirs
 from jax.experimental import serialize_executable
 from jax.experimental.layout import Layout
-from jaxlib.utils import absl_set_min_log_level
 
 from jaxdp.archive import replacing
 
@@ -59,7 +58,7 @@ def _is_private(status: os.stat_result) -> bool:
     )
 
 
-def load_or_compile(description: Any, device: Any, compile: Callable[[], Any]) -> Any:
+def load_or_compile(description: Any, device: jax.Device, compile: Callable[[], Any]) -> Any:
     """The program that ``description`` stands for. Users' own classes and functions have no key."""
     if (directory := folder()) is None:
         return compile()
@@ -80,7 +79,7 @@ def load_or_compile(description: Any, device: Any, compile: Callable[[], Any]) -
     return program
 
 
-def _load(path: Path, key: bytes, device: Any) -> Any:
+def _load(path: Path, key: bytes, device: jax.Device) -> Any:
     with open(path, "rb") as file:
         private, checksum, payload = (
             _is_private(os.fstat(file.fileno())),
@@ -94,24 +93,7 @@ def _load(path: Path, key: bytes, device: Any) -> Any:
     if b"lapack_" in payload:  # JAX links LAPACK only when it lowers a call to it
         jax.jit(jax.lax.linalg.lu).lower(np.eye(1, dtype=np.float32))
     program, takes, gives = pickle.loads(payload)
-    with _without_false_alarms():
-        return serialize_executable.deserialize_and_load(
-            program, takes, gives, device.client, [device]
-        )
-
-
-@contextlib.contextmanager
-def _without_false_alarms() -> Iterator[None]:
-    """JAX 0.10 takes its own tuning flags for missing CPU features, and logs a page of errors."""
-    chosen = jax.config.values["jax_logging_level"]
-    if jax.__version_info__ >= (0, 12) or chosen not in (None, "NOTSET"):
-        yield
-        return
-    absl_set_min_log_level(3)
-    try:
-        yield
-    finally:
-        absl_set_min_log_level(int(os.environ.get("TF_CPP_MIN_LOG_LEVEL", 0)))
+    return serialize_executable.deserialize_and_load(program, takes, gives, device.client, [device])
 
 
 def _evict(directory: Path) -> None:
@@ -144,7 +126,7 @@ def _processor() -> str:
     return repr(described)
 
 
-def _environment(device: Any) -> tuple:
+def _environment(device: jax.Device) -> tuple:
     ignored = "jax_log_compiles", "jax_explain_cache_misses", "jax_default_device"
     flags = sorted((name, repr(x)) for name, x in jax.config.values.items() if name not in ignored)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

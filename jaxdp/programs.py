@@ -7,14 +7,12 @@ over a hundred memory maps. These are let go without touching the user's own.
 import collections
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from jaxdp import program_cache
 from jaxdp.arrays import default_device, is_traced, refuse_after_fork, tracing
-
-T = TypeVar("T")
 
 MOST_PROGRAMS = 64
 _programs: collections.OrderedDict[Hashable, "_Program"] = collections.OrderedDict()
@@ -27,7 +25,7 @@ class _Program:
         self.run: Callable[..., Any] | None = None
 
 
-def call(function: Callable[..., T], static: tuple, *arguments: Any, options: tuple = ()) -> T:
+def call[T](function: Callable[..., T], static: tuple, *arguments: Any, options: tuple = ()) -> T:
     """``function(*static, *arguments)``, compiled for these static values and array types.
 
     ``options`` are pairs for the compiler, which apply outside a caller's transformation.

@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import register_dataclass
 
 from jaxdp.arrays import Array, is_traced
-from jaxdp.models.labels import Labels, label_index
+from jaxdp.models.labels import ByState, Labels, label_index
 
 
 class Status(enum.IntEnum):
@@ -195,3 +195,7 @@ class Solution:
 
     def _action_names(self, actions: np.ndarray) -> list[Any]:
         return [self.labels.actions[a] if self.labels else a for a in actions.tolist()]
+
+
+#: An action or a row of probabilities for each state, or a solution that holds them.
+type Policy = ByState | Solution

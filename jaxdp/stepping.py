@@ -9,7 +9,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,6 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxdp.arrays import Array, on_cpu
-
-T = TypeVar("T")
 
 #: The steps between two tests of a condition, where a test costs more than a step.
 ROUND = 8
@@ -38,7 +36,7 @@ _wanted: contextvars.ContextVar[Array] = contextvars.ContextVar("wanted", defaul
 
 
 @contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+def _setting[T](variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -46,7 +44,7 @@ def _setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
         variable.reset(token)
 
 
-def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
+def as_one_kernel[T](function: Callable[..., T]) -> Callable[..., T]:
     """Have XLA compile ``function``, loops included, into one single-threaded CPU kernel.
 
     Otherwise each operation of each trip is dispatched apart, which dwarfs a few nanoseconds of
@@ -83,7 +81,7 @@ def _plain() -> bool:
     return on_cpu() and not any(_light.get())
 
 
-def while_loop(unfinished: Callable[[T], Array], step: Callable[[T], T], carry: T) -> T:
+def while_loop[T](unfinished: Callable[[T], Array], step: Callable[[T], T], carry: T) -> T:
     """``lax.while_loop``. The steps of a round that lie past the end are discarded."""
     if _plain():
         return lax.while_loop(unfinished, step, carry)
@@ -110,7 +108,7 @@ def while_loop(unfinished: Callable[[T], Array], step: Callable[[T], T], carry: 
     return unpack(lax.while_loop(going, body, pack(carry)))
 
 
-def repeat(sweep: Callable[[T], T], count: Array, carry: T) -> T:
+def repeat[T](sweep: Callable[[T], T], count: Array, carry: T) -> T:
     """A policy's ``sweep``, ``count`` times. The first round runs without a test."""
     count = count if _plain() else jnp.where(_wanted.get(), count, 0)
     if not _light.get().policy_sweeps:
@@ -128,12 +126,12 @@ def whole_rounds(count: Array) -> Array:
     return -(-count // ROUND) * ROUND if _light.get().policy_sweeps else count
 
 
-def _round(step: Callable[[Array, T], T], carry: T) -> T:
+def _round[T](step: Callable[[Array, T], T], carry: T) -> T:
     with jax.named_scope("round"):  # for profiles and launch counts
         return lax.fori_loop(np.int32(0), np.int32(ROUND), step, carry)
 
 
-def _select(condition: Array, chosen: T, otherwise: T) -> T:
+def _select[T](condition: Array, chosen: T, otherwise: T) -> T:
     return jax.tree.map(functools.partial(jnp.where, condition), chosen, otherwise)
 
 
@@ -146,7 +144,7 @@ def _waits(program: Jaxpr) -> bool:
     )
 
 
-def _packing(like: T) -> tuple[Callable[[T], Any], Callable[[Any], T]]:
+def _packing[T](like: T) -> tuple[Callable[[T], Any], Callable[[Any], T]]:
     """To and from a form whose scalars lie in a vector or two, each of which one kernel writes."""
     leaves, structure = jax.tree.flatten(like)
     scalars = {i: leaf.dtype for i, leaf in enumerate(leaves) if leaf.shape == ()}

@@ -1,7 +1,6 @@
 """The best policy within budgets: the arguments, the batch and the result."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,7 +9,7 @@ from jaxdp.analysis.arguments import read_start
 from jaxdp.arrays import ArrayLike, as_array, is_traced, tracing
 from jaxdp.axes import common_batch_shape
 from jaxdp.models.base import MDP
-from jaxdp.models.labels import Labels
+from jaxdp.models.labels import Labels, Start
 from jaxdp.models.validation import check_fits, describe_member, first
 from jaxdp.runtime.failure import UnconvergedResult
 from jaxdp.solvers import arguments
@@ -60,7 +59,7 @@ def solve_constrained(
     mdp: MDP,
     costs: ArrayLike,
     budgets: ArrayLike,
-    start: Any,
+    start: Start,
     *,
     tol: float | None = None,
     max_iterations: int = 1000,

@@ -16,9 +16,11 @@ from jaxdp.axes import axes, pytree, static
 from jaxdp.chains.chain import Chain
 from jaxdp.chains.linear import SMALL_STATES
 from jaxdp.models.base import MDP
+from jaxdp.models.labels import Start
 from jaxdp.models.validation import describe_member, first
 from jaxdp.runtime.failure import UnconvergedResult
 from jaxdp.runtime.members import map_members
+from jaxdp.solution import Policy
 from jaxdp.solvers import arguments
 from jaxdp.solvers.derivatives import with_rule
 from jaxdp.solvers.stages import Plan, Stages, read_stages
@@ -26,8 +28,8 @@ from jaxdp.solvers.stages import Plan, Stages, read_stages
 
 def occupancy(
     mdp: MDP | Sequence[MDP],
-    policy: Any,
-    start: Any,
+    policy: Policy,
+    start: Start,
     *,
     per_action: bool = False,
     by_stage: bool | None = None,
@@ -72,8 +74,8 @@ def occupancy(
 
 def stationary_distribution(
     mdp: MDP,
-    policy: Any,
-    start: Any = None,
+    policy: Policy,
+    start: Start | None = None,
     *,
     tol: ArrayLike = 1e-6,
     max_iterations: ArrayLike = 100_000,

@@ -1,7 +1,6 @@
 """A policy's chain as full matrices."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jaxdp.chains.chain import Chain
 from jaxdp.chains.visits import all_visits
 from jaxdp.models.base import MDP
 from jaxdp.runtime.members import map_members
+from jaxdp.solution import Policy
 from jaxdp.solvers import arguments
 from jaxdp.solvers.derivatives import Perturbation, each_member, with_rule
 from jaxdp.solvers.stages import policy_axes
@@ -22,7 +22,7 @@ from jaxdp.transitions.interface import cast
 from jaxdp.transitions.reductions import contract
 
 
-def transition_matrix(mdp: MDP, policy: Any) -> Array:
+def transition_matrix(mdp: MDP, policy: Policy) -> Array:
     """P^π, the chance of each next state under a policy. Differentiable.
 
     Args:
@@ -44,7 +44,7 @@ def transition_matrix(mdp: MDP, policy: Any) -> Array:
     return map_members(task, without_discounts(mdp))
 
 
-def successor_representation(mdp: MDP, policy: Any) -> Array:
+def successor_representation(mdp: MDP, policy: Policy) -> Array:
     """(I - γP^π)⁻¹, the expected discounted visits to each state from each state. Differentiable.
 
     It takes time in proportion to S³. For one row of a large model, use `occupancy`.

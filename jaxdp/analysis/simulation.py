@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,11 @@ from jaxdp.arrays import Array, ArrayLike, namespace, precision_of
 from jaxdp.axes import axes, pytree, static
 from jaxdp.bellman.backup import checked_policy
 from jaxdp.models.base import MDP
+from jaxdp.models.labels import Start
 from jaxdp.models.validation import check_fits
 from jaxdp.runtime.batch import Batch
 from jaxdp.runtime.members import map_members
+from jaxdp.solution import Policy
 from jaxdp.solvers import arguments
 from jaxdp.solvers.stages import Plan, Stages, read_stages, row_at
 from jaxdp.transitions.process import is_stochastic
@@ -59,8 +61,8 @@ class Episodes:
 
 def simulate(
     mdp: MDP | Sequence[MDP],
-    policy: Any,
-    start: Any,
+    policy: Policy,
+    start: Start,
     *,
     steps: int | None = None,
     episodes: int = 1,

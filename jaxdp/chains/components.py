@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Generator
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,7 @@ from jaxdp.chains.scalar import as_one, at, capacities, loop, padded, put, repea
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-T = TypeVar("T")
-Work = Generator[None, None, T]
+type Work[T] = Generator[None, None, T]
 
 
 def sparse(data: np.ndarray, columns: np.ndarray, starts: np.ndarray, width: int) -> csr_array:

@@ -1,11 +1,11 @@
 """Newton's step for a Bellman equation: what to add to the values to get those of one policy."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, DType
 from jaxdp.bellman.bounds import centred, first_live_state, ranges
 from jaxdp.chains.linear import Estimate, solve_linear
 from jaxdp.transitions.interface import Operator
@@ -31,7 +31,7 @@ class Correction(NamedTuple):
     def _deflation(self) -> Array:
         return jnp.where(self.closed, self.chain.constants.discount, 0)
 
-    def operator(self, dtype: Any) -> Operator:
+    def operator(self, dtype: DType) -> Operator:
         propagate, deflation = self.chain.propagator(dtype), self._deflation.astype(dtype)
         return lambda x: propagate(x) - deflation * x[self.anchor]
 

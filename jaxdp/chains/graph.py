@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from jaxdp.arrays import Array, on_cpu
 from jaxdp.transitions.process import Block, Process
 from jaxdp.transitions.reductions import fused_max, gather
 from jaxdp.transitions.stencil import Stencil
-
-T = TypeVar("T", bound=Array)
 
 NEVER = np.iinfo(np.int32).max
 _SMALLEST_NORMAL = np.int32(1 << 23)
@@ -58,7 +56,7 @@ def highest_by_label(label: Array, numbers: Array) -> Array:
     return gather(numbers.at[label].max(numbers), label)
 
 
-def fixed_point(function: Callable[[T], T], start: T) -> T:
+def fixed_point[T: Array](function: Callable[[T], T], start: T) -> T:
     """Of a function that spreads along paths, which takes at most S rounds."""
 
     def step(carry: tuple[T, Array]) -> tuple[T, Array]:

@@ -5,7 +5,7 @@ would.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jaxdp.arrays import Array
 from jaxdp.bellman.bounds import unit_roundoff
 from jaxdp.transitions.interface import Operator
 from jaxdp.transitions.reductions import norm
-
-T = TypeVar("T")
 
 #: Up to this many states, an LU factorisation costs less than a run of BiCGStab.
 SMALL_STATES = 256
@@ -34,7 +32,7 @@ class Estimate(NamedTuple):
     products: Array  # applications of M so far
 
 
-def run_if(condition: Array, function: Callable[[T], T], operand: T) -> T:
+def run_if[T](condition: Array, function: Callable[[T], T], operand: T) -> T:
     """``function(operand) if condition else operand``.
 
     Under ``vmap``, ``lax.cond`` always runs the branch; a loop skips it if no member needs it.

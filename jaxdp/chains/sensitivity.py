@@ -1,14 +1,13 @@
 """Solving (I - γP) x = b and its transpose for one policy, to a checked accuracy."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxdp import stepping
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, DType
 from jaxdp.bellman.bounds import summarise, unit_roundoff
 from jaxdp.chains.graph import NEVER, distances, fixed_point, highest_next
 from jaxdp.chains.linear import run_if, solve_linear, sweep_in_pairs
@@ -71,7 +70,7 @@ def _solve(chain: Process, live: Array, rhs: Array, accuracy: Array, transposed:
     share = jnp.where(closed, discount / live.sum(), 0)
     horizon = 1 / jnp.where(closed, complement, 1)
 
-    def operator(dtype: Any) -> Operator:
+    def operator(dtype: DType) -> Operator:
         propagate, part = chain.propagator(dtype), share.astype(dtype)
 
         def apply(x: Array) -> Array:

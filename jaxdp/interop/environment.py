@@ -13,12 +13,13 @@ from jaxdp.analysis.arguments import read_start, start_axes
 from jaxdp.analysis.sampling import Simulator
 from jaxdp.arrays import Array, precision_of
 from jaxdp.models import MDP
+from jaxdp.models.labels import Start
 
 
 class ModelEnv(gymnasium.Env):
     """See `to_gymnasium`."""
 
-    def __init__(self, mdp: MDP, start: Any) -> None:
+    def __init__(self, mdp: MDP, start: Start) -> None:
         if mdp.batch_shape:
             raise ValueError(
                 f"an environment needs one model, not a batch of shape {mdp.batch_shape}; "

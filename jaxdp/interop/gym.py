@@ -11,6 +11,7 @@ import numpy as np
 from jaxdp.arrays import ArrayLike
 from jaxdp.interop.outcomes import Outcomes, build_model
 from jaxdp.models import MDP, DenseMDP, SparseMDP
+from jaxdp.models.labels import Start
 from jaxdp.models.normalise import is_state
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def from_gymnasium(
     return build_model(outcomes, terminal, num_actions, discount, normalize, minimize, describe)
 
 
-def to_gymnasium(mdp: MDP, start: Any = None) -> "gymnasium.Env":
+def to_gymnasium(mdp: MDP, start: Start | None = None) -> "gymnasium.Env":
     """A Gymnasium environment that steps through a model without batch axes.
 
     Observations and actions are their numbers. ``info["action_mask"]``, ``[A]``, marks the allowed

@@ -12,7 +12,7 @@ from jaxdp import archive
 from jaxdp.analysis.arguments import read_start
 from jaxdp.arrays import ArrayLike, is_traced
 from jaxdp.models import MDP
-from jaxdp.models.labels import checked_masks
+from jaxdp.models.labels import Start, checked_masks
 from jaxdp.solvers.arguments import model
 from jaxdp.transitions.listing import Listing, entries_of
 
@@ -23,7 +23,7 @@ def to_umb(
     mdp: MDP,
     path: archive.PathLike,
     *,
-    start: Any = None,
+    start: Start | None = None,
     masks: Mapping[str, ArrayLike] | None = None,
 ) -> None:
     """Write one model as a UMB file, so that Storm can check it. This does not need stormpy.
@@ -98,7 +98,7 @@ def to_umb(
             _add(tar, f"{name}.bin", array.tobytes())
 
 
-def _sets(mdp: MDP, start: Any, masks: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+def _sets(mdp: MDP, start: Start, masks: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
     sets = {**(mdp.labels.masks if mdp.labels else {}), **checked_masks(masks, mdp.num_states)}
     if start is not None or "init" not in sets:
         first = np.asarray(0 if start is None else read_start(mdp, start))

@@ -18,6 +18,7 @@ from jaxdp.learning.experience import Experience, checked_smoothing
 from jaxdp.learning.exploration import EpsilonGreedy, Exploration, as_one_rule
 from jaxdp.learning.slots import Slots
 from jaxdp.models.base import MDP
+from jaxdp.models.labels import Start
 from jaxdp.models.validation import check_fits, describe_member, first
 from jaxdp.runtime.batch import Batch
 from jaxdp.runtime.failure import CAUSES, UnconvergedResult
@@ -59,7 +60,7 @@ class Learned:
 
 def learn(
     mdp: MDP,
-    start: Any,
+    start: Start,
     *,
     steps: int,
     exploration: Exploration | Sequence[Exploration] = EpsilonGreedy(),  # noqa: B008

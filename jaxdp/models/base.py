@@ -13,6 +13,7 @@ import numpy as np
 from jaxdp import programs
 from jaxdp.arrays import (
     Array,
+    DType,
     adopt,
     as_array,
     float_dtype,
@@ -253,7 +254,9 @@ class MDP(abc.ABC):
         binding = is_traced(discount) and not jax.enable_x64.value
         return float_dtype(*fields, *[discount][:binding])
 
-    def _set_discount(self, discount: Any, dtype: Any, batches: dict[str, tuple[int, ...]]) -> None:
+    def _set_discount(
+        self, discount: Any, dtype: DType, batches: dict[str, tuple[int, ...]]
+    ) -> None:
         """Store γ with the whole batch's shape, so that ``vmap`` can map over a model."""
         discount = as_array("discount", discount)
         shape = common_batch_shape({**batches, "discount": discount.shape})
@@ -276,7 +279,9 @@ class MDP(abc.ABC):
             _discount=adopt(pair[0]), _complement=adopt(pair[1]), maybe_undiscounted=undiscounted
         )
 
-    def _set_discounts(self, discount: Any, per: Any, dtype: Any, batches: dict[str, Any]) -> None:
+    def _set_discounts(
+        self, discount: Any, per: Any, dtype: DType, batches: dict[str, Any]
+    ) -> None:
         """`_set_discount`, or with ``per`` many discounts, which `_weigh` must then bound."""
         self._set(**_ONE_DISCOUNT)
         if per is None:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.arrays import Array, as_array, is_traced, private_copy
+from jaxdp.arrays import Array, DType, as_array, is_traced, private_copy
 from jaxdp.models.validation import batch_axes, describe_member, first
 from jaxdp.transitions.pairs import Pairs
 from jaxdp.transitions.process import Block, Process
@@ -31,7 +31,7 @@ def say_in_precision(discount: Any, per: Any) -> list[Array]:
     return [] if per is None else [as_array("discount", discount)]
 
 
-def read_discounts(discount: Any, per: str, pairs: Pairs, dtype: Any) -> Array:
+def read_discounts(discount: Any, per: str, pairs: Pairs, dtype: DType) -> Array:
     """A private copy, for each state or each pair. A traced fault becomes NaN."""
     if per not in ("state", "action"):
         raise ValueError(f"discount_per must be 'state', 'action' or None, not {per!r}")

@@ -17,6 +17,7 @@ from jaxdp import programs
 from jaxdp.arrays import (
     Array,
     ArrayLike,
+    PyTree,
     adopt,
     as_array,
     float_dtype,
@@ -101,7 +102,7 @@ class FunctionMDP(MDP):
         num_states: int,
         num_actions: int,
         discount: ArrayLike = 1.0,
-        params: Any = None,
+        params: PyTree | None = None,
         *,
         terminal: Callable[[Array, Any], Array] | None = None,
         feasible: Callable[[Array, Array, Any], Array] | None = None,
@@ -152,7 +153,7 @@ class FunctionMDP(MDP):
         with precision_of(dtype):
             self._set_discounts(discount, per, dtype, self._batches())
 
-    def _set_params(self, params: Any, batch_axes: Any, dtype: np.dtype) -> None:
+    def _set_params(self, params: PyTree, batch_axes: Any, dtype: np.dtype) -> None:
         named, structure = jax.tree.flatten_with_path(params)
         try:
             counts = jax.tree.leaves(jax.tree.broadcast(batch_axes, params))
@@ -347,7 +348,7 @@ class FunctionMDP(MDP):
             known = known if known and known.rewards.dtype == self.dtype else None
             return self._generate(self._rule, self._params, known)
 
-    def _generate(self, rule: Rule, params: Any, known: Payoffs | None = None) -> Process:
+    def _generate(self, rule: Rule, params: PyTree, known: Payoffs | None = None) -> Process:
         shocks, nothing = cast(self._shocks, self.dtype), jnp.zeros((), self.dtype)
         constants = Constants(self._discount, self._complement, jnp.int32(rule.width), nothing)
         return self._discounted(generate(rule, params, shocks, constants, known))

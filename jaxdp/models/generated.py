@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxdp.arrays import Array, on_cpu
+from jaxdp.arrays import Array, DType, PyTree, on_cpu
 from jaxdp.axes import pytree, static
 from jaxdp.models.rule import Payoffs, Rule
 from jaxdp.transitions.hoisting import hoisted
@@ -19,8 +20,6 @@ from jaxdp.transitions.process import Block, Constants, Process, TableProcess
 from jaxdp.transitions.product import Shocks, followed_by, picked
 from jaxdp.transitions.reductions import choose, gather
 
-T = TypeVar("T")
-
 # Enough work to share among threads, yet few enough temporaries if `step` does not fuse.
 BLOCK_ENTRIES = 1 << 19
 # An accelerator pays for each launch, and has the memory.
@@ -30,7 +29,7 @@ _CACHE_BYTES = 1 << 24
 _TABLE_BYTES = 1 << 28
 
 
-def map_states(
+def map_states[T](
     function: Callable[[Array], T], rule: Rule, entries_each: int | None = None, hoist: bool = False
 ) -> T:
     """``function(arange(S))``, with only one block's temporaries alive at a time."""
@@ -59,7 +58,7 @@ def map_states(
 @pytree
 class GeneratedProcess(Process):
     constants: Constants
-    params: Any
+    params: PyTree
     shocks: Shocks | None
     ends: Array | None  # [S]
     payoffs: tuple[Array, Array | None] | None  # `Block.rewards` and `Block.leaks`, if stored
@@ -111,10 +110,10 @@ class GeneratedProcess(Process):
             block = block.discounted(gather(self.factors, states))
         return block if policy is None or self._follows_actions else block.under(policy)
 
-    def map_blocks(self, function: Callable[..., T], *per_state: Any) -> T:
+    def map_blocks[T](self, function: Callable[..., T], *per_state: PyTree) -> T:
         return self._map_choices(lambda block, *own: function(self._whole(block), *own), *per_state)
 
-    def _map_choices(self, function: Callable[..., T], *per_state: Any) -> T:
+    def _map_choices[T](self, function: Callable[..., T], *per_state: PyTree) -> T:
         def one(states: Array) -> T:
             return function(self._choices(states, merge=True), *_rows_of(per_state, states))
 
@@ -135,21 +134,21 @@ class GeneratedProcess(Process):
         return TableProcess(constants, self._whole(chain._map_choices(lambda block: block)))
 
 
-def _rows_of(arrays: T, states: Array) -> Any:
+def _rows_of[T](arrays: T, states: Array) -> Any:
     return jax.tree.map(lambda array: gather(jnp.asarray(array), states), arrays)
 
 
-def _table_bytes(rows: int, width: int, dtype: Any) -> int:
+def _table_bytes(rows: int, width: int, dtype: np.dtype) -> int:
     return rows * (width * (4 + dtype.itemsize) + dtype.itemsize)
 
 
-def stores_payoffs(rule: Rule, dtype: Any, most_bytes: int) -> bool:
+def stores_payoffs(rule: Rule, dtype: DType, most_bytes: int) -> bool:
     """A cheap reward for a single outcome is quicker to compute again than to write out."""
     fits = _table_bytes(rule.num_states * rule.num_actions, 0, dtype) <= most_bytes
     return fits and (rule.costly or rule.width > 1)
 
 
-def _stores_rows(rule: Rule, params: Any, shocks: Shocks | None, dtype: Any) -> bool:
+def _stores_rows(rule: Rule, params: PyTree, shocks: Shocks | None, dtype: DType) -> bool:
     """A table cannot merge outcomes, because sampling reads it too."""
     size = _table_bytes(rule.num_states * rule.num_actions, rule.width, dtype)
     if rule.costly_rows:
@@ -162,7 +161,7 @@ def _stores_rows(rule: Rule, params: Any, shocks: Shocks | None, dtype: Any) -> 
 
 def generate(
     rule: Rule,
-    params: Any,
+    params: PyTree,
     shocks: Shocks | None,
     constants: Constants,
     known: Payoffs | None = None,

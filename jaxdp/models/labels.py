@@ -17,6 +17,11 @@ from jaxdp.arrays import is_traced
 if TYPE_CHECKING:
     import pandas as pd
 
+#: Something for each state: by position, or by label in a dictionary or a Series.
+type ByState = ArrayLike | Mapping[Any, Any] | pd.Series
+#: Where episodes begin: a state's position or label, or a probability for each state.
+type Start = ByState | Hashable
+
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Labels:

@@ -1,16 +1,16 @@
 """A function of one member, applied to each member of a batch in turn."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
-T = TypeVar("T")
+from jaxdp.arrays import PyTree
 
 
-def member_at(tree: Any, ranks: tuple[int, ...], index: tuple[Any, ...]) -> Any:
+def member_at(tree: PyTree, ranks: tuple[int, ...], index: tuple[Any, ...]) -> Any:
     """``ranks`` holds, for each leaf, how many trailing axes belong to one member."""
     leaves, structure = jax.tree.flatten(tree)
     owns = (leaf.shape[: leaf.ndim - rank] for leaf, rank in zip(leaves, ranks, strict=True))
@@ -25,7 +25,7 @@ def member_at(tree: Any, ranks: tuple[int, ...], index: tuple[Any, ...]) -> Any:
     )
 
 
-def each_member(function: Callable[[Any], T], tree: Any, ranks: tuple[int, ...]) -> T:
+def each_member[T](function: Callable[[Any], T], tree: PyTree, ranks: tuple[int, ...]) -> T:
     leaves = zip(jax.tree.leaves(tree), ranks, strict=True)
     shape = np.broadcast_shapes(*(leaf.shape[: leaf.ndim - rank] for leaf, rank in leaves))
     if not shape:

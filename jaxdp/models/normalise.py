@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.arrays import Array, chunks, empty, in_parallel, is_traced
+from jaxdp.arrays import Array, DType, chunks, empty, in_parallel, is_traced
 from jaxdp.models.rounding import remainder_error, written_error
 from jaxdp.models.validation import COMPLETE, INVALID, classify_rows
 from jaxdp.transitions.listing import Listing
@@ -174,7 +174,7 @@ def _rescale(block: np.ndarray, mass: np.ndarray, complete: np.ndarray, terms: A
         mass[off] = row_sums(scaled.astype(block.dtype, copy=False))
 
 
-def normalise_in_jax(rows: Array, dtype: Any, episodic: bool, source: Any) -> tuple[Array, Array]:
+def normalise_in_jax(rows: Array, dtype: DType, episodic: bool, source: Any) -> tuple[Array, Array]:
     """The probabilities and kinds of `normalise`, for ``rows[..., K]`` once of type ``source``."""
     if source == np.float64:
         source = dtype
@@ -200,7 +200,9 @@ def divided_by_sum(rows: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _normalise_table(rows: Array, dtype: Any, episodic: bool, normalize: bool) -> tuple[Array, ...]:
+def _normalise_table(
+    rows: Array, dtype: DType, episodic: bool, normalize: bool
+) -> tuple[Array, ...]:
     terms = fused_sum(is_positive(rows.astype(dtype)).astype(np.int32)).max((-2, -1))
     source, rows = rows.dtype, divided_by_sum(rows.astype(dtype)) if normalize else rows
     return *normalise_in_jax(rows, dtype, episodic, source), terms

@@ -5,14 +5,14 @@ import functools
 import hashlib
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxdp.arrays import Array, on_cpu
+from jaxdp.arrays import Array, DType, PyTree, on_cpu
 from jaxdp.models.base import cancellation_in_use
 from jaxdp.models.normalise import divided_by_sum, is_state, normalise_in_jax
 from jaxdp.models.snapshot import Signature, Snapshot, equations, snapshot
@@ -21,8 +21,6 @@ from jaxdp.transitions.interface import average
 from jaxdp.transitions.padded import Padded
 from jaxdp.transitions.process import masked_rewards
 from jaxdp.transitions.reductions import SHORT_AXIS, fused_sum
-
-T = TypeVar("T")
 
 # How the names begin of the operations that cost more than reading their result from memory.
 _COSTLY = re.compile(
@@ -103,20 +101,24 @@ class Rule:
     def __repr__(self) -> str:
         return f"Rule({self.digest})"
 
-    def outcomes(self, state: Array, action: Array, params: Any) -> Outcomes:
+    def outcomes(self, state: Array, action: Array, params: PyTree) -> Outcomes:
         """What the functions return for one pair."""
         successors, probabilities, rewards = self.step(state, action, params)
         feasible = None if self.feasible is None else self.feasible(state, action, params)
         return Outcomes(successors, probabilities, rewards, feasible)
 
-    def ends(self, params: Any, states: Array) -> Array | None:
+    def ends(self, params: PyTree, states: Array) -> Array | None:
         """``[n] -> [n]``: which states are terminal."""
         if (terminal := self.terminal) is None:
             return None
         return jax.vmap(lambda state: terminal(state, params))(states)
 
-    def for_pairs(
-        self, function: Callable[[Outcomes], T], params: Any, states: Array, actions: Array | None
+    def for_pairs[T](
+        self,
+        function: Callable[[Outcomes], T],
+        params: PyTree,
+        states: Array,
+        actions: Array | None,
     ) -> T:
         """``function`` of the outcomes of ``states[n]`` with all actions, or ``actions[n, m]``.
 
@@ -127,7 +129,7 @@ class Rule:
             return jax.vmap(each, (0, None))(states, jnp.arange(self.num_actions, dtype=jnp.int32))
         return jax.vmap(each)(states, actions.astype(jnp.int32))
 
-    def rescaled(self, row: Array, dtype: Any) -> Array:
+    def rescaled(self, row: Array, dtype: DType) -> Array:
         """A row's probabilities, divided by their sum if that is within the `slack`."""
         if not self.slack:
             return row.astype(self.source)
@@ -135,7 +137,7 @@ class Rule:
         rescaled = (abs(excess) <= self.slack) & ((excess > 0) | (not self.episodic))
         return jnp.where(rescaled, divided_by_sum(row), row)
 
-    def _normalised(self, found: Outcomes, dtype: Any) -> tuple[Array, Array]:
+    def _normalised(self, found: Outcomes, dtype: DType) -> tuple[Array, Array]:
         row = self.rescaled(found.probabilities, dtype)
         return normalise_in_jax(row, dtype, self.episodic, self.source)
 
@@ -146,7 +148,7 @@ class Rule:
         return successors[: last + 1], jnp.append(probabilities[:last], probabilities[last:].sum())
 
     def rows(
-        self, params: Any, states: Array, actions: Array | None, dtype: Any, merge: bool
+        self, params: PyTree, states: Array, actions: Array | None, dtype: DType, merge: bool
     ) -> Padded:
         """With ``merge``, the outcomes that end every row with one successor count as one."""
 
@@ -163,7 +165,9 @@ class Rule:
 
         return self.for_pairs(row, params, states, actions)
 
-    def payoffs(self, params: Any, states: Array, actions: Array | None, dtype: Any) -> Payoffs:
+    def payoffs(
+        self, params: PyTree, states: Array, actions: Array | None, dtype: DType
+    ) -> Payoffs:
         """A faulty row makes its reward NaN."""
 
         def payoff(found: Outcomes) -> tuple[Array, ...]:

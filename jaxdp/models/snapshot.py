@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from jaxdp.arrays import is_traced
+from jaxdp.arrays import PyTree, is_traced
 from jaxdp.models.digest import digest_of
 
 
 class Inputs(NamedTuple):
     """The arrays that a model's functions read, which are leaves of the model."""
 
-    params: Any
+    params: PyTree
     #: By function, the values of a caller's ``jit``, ``vmap`` or ``grad`` that it closes over.
     captured: dict[str, list[jax.Array]]
 

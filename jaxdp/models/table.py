@@ -13,6 +13,7 @@ import numpy as np
 from jaxdp.arrays import (
     Array,
     ArrayLike,
+    DType,
     adopt,
     as_array,
     float_dtype,
@@ -204,7 +205,7 @@ class TableMDP(MDP):
                 self._check(rows.explain)
                 self._weigh()
 
-    def _field(self, name: str, value: Any, letters: str, dtype: Any, copy: bool = True) -> Any:
+    def _field(self, name: str, value: Any, letters: str, dtype: DType, copy: bool = True) -> Any:
         """A user's array with these axes, as the model holds it."""
         if isinstance(value, Held):
             return adopt(value.array)
@@ -223,7 +224,7 @@ class TableMDP(MDP):
         """The last axis of rewards by transition, as the user gives them."""
         return "K"
 
-    def _set_rewards(self, rewards: Any, per: RewardPer | None, dtype: Any, copy: bool) -> None:
+    def _set_rewards(self, rewards: Any, per: RewardPer | None, dtype: DType, copy: bool) -> None:
         if per is not None and per not in REWARD_RANKS:
             raise ValueError(f"reward_per must be 'action', 'state' or 'transition', not {per!r}")
         self._set(reward_per=per or "action")

@@ -1,14 +1,14 @@
 """Grid worlds from a text map, and random mazes: examples of `SparseMDP`."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from jaxdp.models import DenseMDP, SparseMDP
 from jaxdp.problems.parameters import Parameter, check_sizes, probability, real
 
-Layout: TypeAlias = str | Sequence[Any] | np.ndarray
+type Layout = str | Sequence[Any] | np.ndarray
 
 CELLS = {".": "floor", "F": "floor", "S": "start", "G": "goal", "H": "hole", "#": "wall"}
 # The change of (row, column) for left, down, right and up: FrozenLake's order.

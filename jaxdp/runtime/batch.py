@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxdp.arrays import Array, is_traced, tracing
+from jaxdp.arrays import Array, PyTree, is_traced, tracing
 from jaxdp.axes import batch_part, common_batch_shape, member_axes
 from jaxdp.models.base import MDP
 
@@ -23,11 +23,11 @@ class Batch:
     """The leaves of ``(mdp, task)``. Each keeps only the batch axes that it has."""
 
     leaves: list[Array]
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     axes: tuple[str, ...]  # the trailing axes of each leaf that belong to one member
 
     @classmethod
-    def of(cls, mdp: MDP, task: Any) -> "Batch":
+    def of(cls, mdp: MDP, task: PyTree) -> "Batch":
         """``task`` is a `pytree` whose fields name their axes."""
         leaves, structure = jax.tree.flatten((mdp, task))
         return cls(leaves, structure, (*mdp.member_axes(), *member_axes(task)))

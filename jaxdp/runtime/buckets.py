@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdp.arrays import Array, empty, on_device, on_host
+from jaxdp.arrays import Array, PyTree, empty, on_device, on_host
 from jaxdp.axes import member_axes
 from jaxdp.models.table import TableMDP
 from jaxdp.runtime import tuning
@@ -72,7 +72,7 @@ def _padded(batch: Batch, states: int, actions: int, width: int) -> Batch:
         feasible = np.ones((mdp.num_states, mdp.num_actions), bool)
     sizes = {"S": states, "T": states, "A": actions, "K": width}
 
-    def grown(tree: Any, names: list[str], copied: str) -> Any:
+    def grown(tree: PyTree, names: list[str], copied: str) -> Any:
         leaves, structure = jax.tree.flatten(tree)
         pairs = zip(leaves, names, strict=True)
         return jax.tree.unflatten(structure, (_grown(x, own, sizes, copied) for x, own in pairs))

@@ -35,7 +35,7 @@ _RUNNING = int(Status.RUNNING)
 _FIELDS = [field.name for field in dataclasses.fields(Solution) if field.name != "labels"]
 
 
-def drive(batch: Batch, watch: Watch, devices: list[Any] | None) -> Solution:
+def drive(batch: Batch, watch: Watch, devices: list[jax.Device] | None) -> Solution:
     """``batch`` holds a model and a `Problem`."""
     with outside_any_mesh():
         saved: dict[str, np.ndarray] = {}

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdp import programs
-from jaxdp.arrays import Array, default_device, on_device, on_host
+from jaxdp.arrays import Array, PyTree, default_device, on_device, on_host
 from jaxdp.runtime.batch import Batch
 from jaxdp.runtime.schedules import Schedule, schedule_for
 from jaxdp.runtime.sharded import Division, divided_leaves, over_states
@@ -66,7 +66,7 @@ class Placement:
     spans_processes: bool = False
 
     @classmethod
-    def of(cls, batch: Batch, devices: Sequence[Any] | None = None) -> "Placement":
+    def of(cls, batch: Batch, devices: Sequence[jax.Device] | None = None) -> "Placement":
         numbers = np.arange(batch.size)
         if devices in (None, [default_device()]) and stays_on_cpu(batch):
             return cls(batch.shape, [schedule_for(batch, None, numbers)])
@@ -110,7 +110,7 @@ class Placement:
         flat = parts.reshape(len(parts), len(own), *rows.shape[len(self.shape) :])
         return flat[owners.argmax(0), np.arange(len(own))].reshape(rows.shape)
 
-    def over_states(self, results: Any) -> Any:
+    def over_states(self, results: PyTree) -> Any:
         """Results on the caller's mesh; a `Solution` is divided as the states were."""
         if (states := self.states) is None:
             return results
@@ -159,7 +159,7 @@ def _where_it_lies(batch: Batch, leading: int) -> Placement | None:
     return _over_states(batch, devices, states)
 
 
-def _spread(batch: Batch, devices: Sequence[Any]) -> Placement:
+def _spread(batch: Batch, devices: Sequence[jax.Device]) -> Placement:
     """Over members, which need no communication, if an axis has one for each device."""
     mesh, count = Mesh(np.array(devices), ("devices",)), len(devices)
     if not (axes := batch.axes_to_divide(count)):
@@ -181,14 +181,14 @@ def _spread(batch: Batch, devices: Sequence[Any]) -> Placement:
     return _over_members(batch, indices, None if size % count else members)
 
 
-def _local(devices: Sequence[Any]) -> list[Any]:
+def _local(devices: Sequence[jax.Device]) -> list[Any]:
     local = [d for d in devices if d.process_index == jax.process_index(d.client)]
     if not local:
         raise ValueError("none of the devices belongs to this process")
     return local
 
 
-def _piece(leaf: Array, index: Index, device: Any) -> Array:
+def _piece(leaf: Array, index: Index, device: jax.Device) -> Array:
     """``leaf[index]``: the shard on ``device`` if it is just that, else a view where possible."""
     leaf = on_host(leaf)
     if not isinstance(leaf, jax.Array):
@@ -229,7 +229,9 @@ def _over_members(batch: Batch, indices: Mapping[Any, Index], members: Any) -> P
     return Placement(batch.shape, list(schedules.values()), members, None, spans)
 
 
-def _over_states(batch: Batch, devices: Sequence[Any], states: NamedSharding | None) -> Placement:
+def _over_states(
+    batch: Batch, devices: Sequence[jax.Device], states: NamedSharding | None
+) -> Placement:
     division = Division(Mesh(np.array(devices), ("states",)), batch.mdp.num_states)
     schedule = AcrossDevices(batch, division)
     return Placement(batch.shape, [schedule], None, states, division.mesh.is_multi_process)

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxdp import programs
-from jaxdp.arrays import Array, core_count, default_device, on_device, on_host
+from jaxdp.arrays import Array, PyTree, core_count, default_device, on_device, on_host
 from jaxdp.runtime import tuning
 from jaxdp.runtime.batch import Batch
 from jaxdp.runtime.buckets import bucket
@@ -65,7 +65,7 @@ def in_turn(
         own = jax.tree.map(functools.partial(row, slot), rows)
         return function(*batch.member(slot), *own, *shared)
 
-    def store(slot: Array, results: Any) -> Any:
+    def store(slot: Array, results: PyTree) -> Any:
         write = functools.partial(
             lax.dynamic_update_index_in_dim, index=slot, axis=0, allow_negative_indices=False
         )
@@ -73,7 +73,7 @@ def in_turn(
 
     blank = jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), member.eval_shape(count))
     loop = functools.partial(lax.fori_loop, np.int32(0), count, store)
-    # JAX 0.12 makes one kernel of the loop only if its body is one already, and 0.10 only if asked.
+    # XLA makes one kernel of the loop only if its body is one already.
     return (_fused(function, loop) if size >= tuning.TINY_MEMBERS else loop)(blank)
 
 
@@ -91,7 +91,7 @@ def like_accelerator(platform: str) -> bool:
     return bool(asked) or platform != "cpu"
 
 
-def free_memory(device: Any) -> int | None:
+def free_memory(device: jax.Device) -> int | None:
     """Bytes, or None for a device that does not say, such as a CPU."""
     stats = device.memory_stats() or {}
     return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if "bytes_limit" in stats else None
@@ -171,7 +171,7 @@ class Schedule:
             member = self._load(members, lambda batch: batch.take(int(members[0])))
         return programs.call(alone, (function,), member, rows, shared)
 
-    def rows(self, results: Any, which: Any) -> Any:
+    def rows(self, results: PyTree, which: Any) -> Any:
         """Some of a group's results, as NumPy arrays whose first axis runs over members."""
         return jax.tree.map(lambda x: np.asarray(x)[None][which], results)
 
@@ -215,7 +215,7 @@ class InGroups(Schedule):
         """How many rows a group of ``count`` members has."""
         return self.width
 
-    def rows(self, results: Any, which: Any) -> Any:
+    def rows(self, results: PyTree, which: Any) -> Any:
         return jax.tree.map(lambda x: np.asarray(x)[which], results)
 
     def padded(self, rows: Any, count: int) -> Any:
@@ -236,9 +236,6 @@ class InTurn(InGroups):
         most = 1 + tuning.GROUP_ENTRIES // (self.entries + tuning.SWEEP_OVERHEAD)
         share = -(-batch.size // (2 * self.workers))
         self.width = min(1 << (most.bit_length() - 1), 1 << (share - 1).bit_length())
-        # JAX 0.10 aborts the process when it compiles a kernel inside a group of one.
-        if getattr(batch.mdp.transition_storage, "fits_kernel", False):
-            self.width = max(self.width, 2)
 
     def _run(self, function: Callable, members: np.ndarray, rows: tuple, shared: tuple) -> Any:
         # Every core has a group already, so sharing an operation among threads only costs.
@@ -299,7 +296,7 @@ def _members_that_fit(batch: Batch, memory: int) -> int:
     return memory // (2 * batch.member_bytes + working)
 
 
-def _check_room(batch: Batch, device: Any, free: int) -> None:
+def _check_room(batch: Batch, device: jax.Device, free: int) -> None:
     """Members are streamed, but one must fit, beside the least that a solve keeps of it."""
     mdp, pairs = batch.mdp, zip(batch.leaves, batch.own_shapes, strict=True)
     needed = sum(x.nbytes // math.prod(own) for x, own in pairs if not on_device(x))
@@ -312,7 +309,7 @@ def _check_room(batch: Batch, device: Any, free: int) -> None:
         )
 
 
-def schedule_for(batch: Batch, device: Any, numbers: np.ndarray) -> Schedule:
+def schedule_for(batch: Batch, device: jax.Device, numbers: np.ndarray) -> Schedule:
     """``device`` is None for a batch that lies on the default CPU device and can stay there."""
     chosen = device or default_device()
     if (free := free_memory(chosen)) is not None:

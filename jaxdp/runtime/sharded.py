@@ -6,14 +6,14 @@ gathering the new values on all devices, which then take the same decisions with
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, PyTree
 from jaxdp.axes import member_axes, pytree, static
 from jaxdp.models.base import MDP
 from jaxdp.runtime.batch import Batch
@@ -21,8 +21,6 @@ from jaxdp.transitions.padded import Padded
 from jaxdp.transitions.pairs import Pairs
 from jaxdp.transitions.process import Block, Constants, Process
 from jaxdp.transitions.reductions import gather
-
-T = TypeVar("T")
 
 _WHOLE = PartitionSpec()
 
@@ -73,21 +71,21 @@ class Division:
     def first(self) -> Array:
         return lax.axis_index(self.mesh.axis_names) * self.share
 
-    def own_rows(self, per_state: T) -> T:
+    def own_rows[T](self, per_state: T) -> T:
         states = self.first() + jnp.arange(self.share, dtype=jnp.int32)
         return jax.tree.map(lambda x: gather(x, states.clip(max=self.num_states - 1)), per_state)
 
-    def all_rows(self, own: T) -> T:
+    def all_rows[T](self, own: T) -> T:
         names = self.mesh.axis_names
         return jax.tree.map(lambda x: lax.all_gather(x, names, tiled=True)[: self.num_states], own)
 
 
-def _boxed(part: T) -> T:
+def _boxed[T](part: T) -> T:
     """With a first axis for the device, so that any pytree can differ from device to device."""
     return jax.tree.map(lambda x: jnp.asarray(x)[None], part)
 
 
-def _unboxed(part: T) -> T:
+def _unboxed[T](part: T) -> T:
     return jax.tree.map(lambda x: x[0], part)
 
 
@@ -117,7 +115,7 @@ class ShardedProcess(Process):
         )
         return run(self.parts)
 
-    def map_blocks(self, function: Callable[..., T], *per_state: Any) -> T:
+    def map_blocks[T](self, function: Callable[..., T], *per_state: PyTree) -> T:
         division = self.division
         return self._on_parts(
             lambda part: division.all_rows(part.map_blocks(function, *division.own_rows(per_state)))

@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, auto_axes
 
 from jaxdp import programs, stepping
-from jaxdp.arrays import Array, adopt, default_device, precision_of
+from jaxdp.arrays import Array, PyTree, adopt, default_device, precision_of
 from jaxdp.chains.linear import run_if
 from jaxdp.loop import WIDENED_AFTER, Problem, Slice, Stage, fits_kernel
 from jaxdp.models.base import MDP
@@ -176,7 +176,7 @@ def _over_members(function: Callable, batch: Batch, mesh: Any, axis: int) -> Any
 def _over_states(function: Callable, batch: Batch, mesh: Any) -> Any:
     division = Division(mesh, batch.mdp.num_states)
 
-    def constrain(tree: Any, *spec: Any) -> Any:
+    def constrain(tree: PyTree, *spec: Any) -> Any:
         return lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec(*spec)))
 
     def place(leaf: Array, own: tuple[int, ...], divided: bool) -> Array:

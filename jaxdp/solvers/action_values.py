@@ -4,14 +4,14 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, PyTree
 from jaxdp.axes import pytree
 from jaxdp.bellman.backup import action_values, finite, lookahead_past_dead_ends
 from jaxdp.bellman.bounds import backup_rounding
 from jaxdp.loop import Algorithm, Progress
 from jaxdp.models.base import MDP
 from jaxdp.runtime.options import Options
-from jaxdp.solution import Solution
+from jaxdp.solution import Policy, Solution
 from jaxdp.solvers import arguments
 from jaxdp.solvers.run import run
 from jaxdp.solvers.value_iteration import ValueIteration
@@ -19,7 +19,9 @@ from jaxdp.solvers.wrappers import Following, Wrapped, Wrapper
 from jaxdp.transitions.process import Process
 
 
-def q_value_iteration(mdp: MDP, policy: Any = None, **options: Unpack[Options]) -> Solution:
+def q_value_iteration(
+    mdp: MDP, policy: Policy | None = None, **options: Unpack[Options]
+) -> Solution:
     """Repeat q ← r + γ P max_a q.
 
     Args:
@@ -54,12 +56,12 @@ class WithActionValues(Wrapper):
     def fits_kernel(self) -> bool:
         return self.inner.fits_kernel
 
-    def step(self, context: Wrapped, iterate: Any, target: Array) -> tuple[Any, Progress]:
+    def step(self, context: Wrapped, iterate: PyTree, target: Array) -> tuple[Any, Progress]:
         iterate, progress = super().step(context, iterate, target)
         lookahead = backup_rounding(context.process, progress.scale, 2 * progress.scale)
         return iterate, progress._replace(rounding=progress.rounding + lookahead)
 
-    def answer(self, context: Wrapped, iterate: Any) -> dict[str, Array]:
+    def answer(self, context: Wrapped, iterate: PyTree) -> dict[str, Array]:
         fields = super().answer(context, iterate)
         process, values = context.process, fields["values"]
         q = process.map_blocks(lambda block: lookahead_past_dead_ends(process, block, values))

@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.arrays import Array, ArrayLike, as_array, is_traced, namespace, on_host, precision_of
+from jaxdp.arrays import (
+    Array,
+    ArrayLike,
+    DType,
+    PyTree,
+    as_array,
+    is_traced,
+    namespace,
+    on_host,
+    precision_of,
+)
 from jaxdp.axes import pytree
 from jaxdp.loop import Settings
 from jaxdp.models.base import MDP
@@ -32,7 +42,7 @@ def model(mdp: Any) -> MDP:
     return mdp
 
 
-def typed(array: Array, dtype: Any) -> Array:
+def typed(array: Array, dtype: DType) -> Array:
     if array.dtype == dtype:
         return array
     with precision_of(dtype):
@@ -73,7 +83,7 @@ def static_count(name: str, value: Any, least: int) -> int:
     return count
 
 
-def check_rows_fit(what: str, mdp: MDP, task: Any, rows: int, bytes_each: int) -> None:
+def check_rows_fit(what: str, mdp: MDP, task: PyTree, rows: int, bytes_each: int) -> None:
     """Refuse a result with ``rows`` entries for each state of each member, if it cannot fit."""
     check_fits(what, math.prod(Batch.of(mdp, task).shape) * rows * mdp.num_states * bytes_each)
 

@@ -7,7 +7,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxdp import programs
-from jaxdp.arrays import Array, is_traced, on_cpu, precision_of
+from jaxdp.arrays import Array, PyTree, is_traced, on_cpu, precision_of
 from jaxdp.axes import axes, pytree, static
 from jaxdp.bellman.backup import finite, following, under_policy
 from jaxdp.chains.sensitivity import solve_chain
@@ -30,8 +30,6 @@ from jaxdp.solvers.stages import policy_axes
 from jaxdp.solvers.undiscounted.reaching import Reaching
 from jaxdp.transitions.interface import cast
 from jaxdp.transitions.process import Process
-
-T = TypeVar("T")
 
 ACCURACY = 1e-6
 # A larger batch is passed over one member at a time, to bound the temporaries.
@@ -49,12 +47,12 @@ class Perturbation(NamedTuple):
     """A model and a task, and the tangents of their leaves at some ``places``."""
 
     mdp: MDP
-    task: Any
+    task: PyTree
     fastest: MDP  # for linear solves only: this form drops zeros, whose derivatives still count
     places: tuple[int, ...]
     tangents: list[Array]
 
-    def tangent_of(self, function: Callable[..., T], *others: tuple[Array, Array]) -> T:
+    def tangent_of[T](self, function: Callable[..., T], *others: tuple[Array, Array]) -> T:
         """The tangent of ``function(mdp, task, *others)``, given the others with their tangents."""
         leaves, structure = jax.tree.flatten((self.mdp, self.task))
 
@@ -68,11 +66,11 @@ class Perturbation(NamedTuple):
         return jax.jvp(moved, primals, tangents)[1]
 
 
-def with_rule(
+def with_rule[T](
     compute: Callable[[MDP, Any], T],
     rule: Callable[[Perturbation, T], dict[str, Array]],
     mdp: MDP,
-    task: Any,
+    task: PyTree,
 ) -> T:
     """``compute(mdp, task)``, a dataclass of whose fields some get a tangent from ``rule``."""
     leaves, structure = jax.tree.flatten((mdp, task))
@@ -128,7 +126,7 @@ def _tangents(
     rule: Callable,
     places: tuple[int, ...],
     mdp: MDP,
-    task: Any,
+    task: PyTree,
     fastest: MDP | None,
     result: Any,
     tangents: list[Array],

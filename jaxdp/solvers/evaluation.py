@@ -1,12 +1,12 @@
 """The values of a given policy."""
 
-from typing import Any, Literal, Unpack
+from typing import Literal, Unpack
 
 from jaxdp.arrays import ArrayLike
 from jaxdp.loop import Algorithm
 from jaxdp.models.base import MDP
 from jaxdp.runtime.options import Options
-from jaxdp.solution import Solution
+from jaxdp.solution import Policy, Solution
 from jaxdp.solvers import arguments
 from jaxdp.solvers.adaptive import Adaptive
 from jaxdp.solvers.in_place import InPlaceIteration, InPlaceSweep
@@ -18,7 +18,7 @@ from jaxdp.solvers.wrappers import Following, with_history
 
 def evaluate_policy(
     mdp: MDP,
-    policy: Any,
+    policy: Policy,
     *,
     method: Literal["auto", "iterative", "linear"] = "auto",
     theta: ArrayLike | None = None,

@@ -24,7 +24,7 @@ from jaxdp.models.base import MDP
 from jaxdp.models.validation import batch_axes, describe_member, first
 from jaxdp.runtime.members import map_members
 from jaxdp.runtime.options import Options
-from jaxdp.solution import Solution, Status
+from jaxdp.solution import Policy, Solution, Status
 from jaxdp.solvers import arguments
 from jaxdp.solvers.run import run
 from jaxdp.solvers.stages import Plan, Stages, read_stages, row_at
@@ -38,7 +38,7 @@ def backward_induction(
     horizon: int | None = None,
     *,
     temperature: ArrayLike | None = None,
-    policy: Any = None,
+    policy: Policy | None = None,
     by_stage: bool | None = None,
     terminal_values: Any = None,
     rewards: ArrayLike | None = None,

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import sequential_vmap
 
-from jaxdp.arrays import Array, on_cpu
+from jaxdp.arrays import Array, PyTree, on_cpu
 from jaxdp.axes import axes, pytree, static
 from jaxdp.bellman.backup import backup, greedy
 from jaxdp.bellman.bounds import bracket
@@ -148,5 +148,5 @@ class UndiscountedInPlace(Sweeping):
 
     may_pad = False
 
-    def sweep(self, context: Any, iterate: Any) -> tuple[Array, Array | int]:
+    def sweep(self, context: Any, iterate: PyTree) -> tuple[Array, Array | int]:
         return self.rule(context.process, iterate.values, iterate.steps), 1

@@ -5,7 +5,6 @@ whose value is -inf (or +inf for costs), has that value too.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +14,9 @@ from jaxdp.arrays import Array, is_traced
 from jaxdp.axes import axes, pytree, static
 from jaxdp.bellman.backup import following, lookahead_past_dead_ends
 from jaxdp.models.base import MDP
+from jaxdp.models.labels import ByState
 from jaxdp.runtime.members import map_members
+from jaxdp.solution import Policy
 from jaxdp.solvers import arguments
 from jaxdp.transitions.process import Block, Process
 
@@ -41,7 +42,7 @@ class _Apply:
         return self.operator(process, lookahead)
 
 
-def _apply(operator: Callable, mdp: MDP, values: Any, policy: Any = None) -> Array:
+def _apply(operator: Callable, mdp: MDP, values: ByState, policy: Policy | None = None) -> Array:
     values = arguments.values(mdp, "values", values, dead_ends=True)
     dead_ends = mdp.maybe_undiscounted if is_traced(values) else bool(np.isinf(values).any())
     policy = None if policy is None else arguments.policy(mdp, "policy", policy)
@@ -65,7 +66,7 @@ def _greedy_actions(process: Process, lookahead: Lookahead) -> Array:
     return process.map_blocks(best)
 
 
-def q_values(mdp: MDP, values: Any) -> Array:
+def q_values(mdp: MDP, values: ByState) -> Array:
     """The one-step lookahead r + γ P v.
 
     Args:
@@ -82,7 +83,7 @@ def q_values(mdp: MDP, values: Any) -> Array:
     return arguments.model(mdp).signed(_apply(_action_values, mdp, values))
 
 
-def bellman_backup(mdp: MDP, values: Any, policy: Any = None) -> Array:
+def bellman_backup(mdp: MDP, values: ByState, policy: Policy | None = None) -> Array:
     """One backup: max_a (r + γ P v), or r + γ P v under ``policy``.
 
     Args:
@@ -100,7 +101,7 @@ def bellman_backup(mdp: MDP, values: Any, policy: Any = None) -> Array:
     return arguments.model(mdp).signed(_apply(_backup, mdp, values, policy))
 
 
-def greedy_policy(mdp: MDP, values: Any) -> Array:
+def greedy_policy(mdp: MDP, values: ByState) -> Array:
     """The first action with the best r + γ P v in each state.
 
     Args:

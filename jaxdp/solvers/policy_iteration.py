@@ -14,7 +14,7 @@ from jaxdp.chains.linear import sweep
 from jaxdp.loop import Algorithm, Context, Progress
 from jaxdp.models.base import MDP
 from jaxdp.runtime.options import Options
-from jaxdp.solution import Solution
+from jaxdp.solution import Policy, Solution
 from jaxdp.solvers import arguments
 from jaxdp.solvers.run import run
 from jaxdp.solvers.undiscounted import Modified, Undiscounted
@@ -22,7 +22,7 @@ from jaxdp.transitions.process import is_stochastic
 
 
 def policy_iteration(
-    mdp: MDP, *, initial_policy: Any = None, **options: Unpack[Options]
+    mdp: MDP, *, initial_policy: Policy | None = None, **options: Unpack[Options]
 ) -> Solution:
     """Howard's method: solve v = r + γ P v for a policy, then make the policy greedy for v.
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, PyTree
 from jaxdp.axes import axes, pytree
 from jaxdp.bellman.backup import backup, greedy
 from jaxdp.bellman.bounds import backup_rounding, ranges
@@ -161,16 +161,16 @@ class UndiscountedRealTime(Sweeping):
     may_pad = False
     lacks_derivative = RealTime.lacks_derivative
 
-    def sweep(self, context: Any, iterate: Any) -> tuple[Array, Array | int]:
+    def sweep(self, context: Any, iterate: PyTree) -> tuple[Array, Array | int]:
         process = context.process
         walk = _begin(process, self.plan, iterate.backup.best)
         return _simulate(process, self.plan, walk, iterate.steps).values, 1
 
-    def step(self, context: Any, iterate: Any, target: Array) -> tuple[Any, Progress]:
+    def step(self, context: Any, iterate: PyTree, target: Array) -> tuple[Any, Progress]:
         iterate, progress = super().step(context, iterate, target)
         return iterate, _checked(context.process, self.plan, progress)
 
-    def answer(self, context: Any, iterate: Any) -> dict[str, Array]:
+    def answer(self, context: Any, iterate: PyTree) -> dict[str, Array]:
         # The loop's bound already covers every state.
         return {
             **super().answer(context, iterate),

@@ -1,6 +1,6 @@
 """Entropy-regularised values, by soft backups with Newton's steps between them."""
 
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +18,7 @@ from jaxdp.chains.linear import run_if
 from jaxdp.loop import Algorithm, Context, Progress
 from jaxdp.models.base import MDP
 from jaxdp.runtime.options import Options
-from jaxdp.solution import Solution, Status
+from jaxdp.solution import Policy, Solution, Status
 from jaxdp.solvers import arguments
 from jaxdp.solvers.run import run
 from jaxdp.transitions.process import Block, Process
@@ -29,7 +29,7 @@ _PROOF_STEPS = 16
 
 
 def soft_value_iteration(
-    mdp: MDP, temperature: ArrayLike, policy: Any = None, **options: Unpack[Options]
+    mdp: MDP, temperature: ArrayLike, policy: Policy | None = None, **options: Unpack[Options]
 ) -> Solution:
     """Solve v = τ log Σ_a exp(q / τ), where q = r + γ P v.
 

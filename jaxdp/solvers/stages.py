@@ -1,20 +1,17 @@
 """Models and policies that change from one stage to the next."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.arrays import Array, adopt, namespace, on_cpu, on_host, precision_of
+from jaxdp.arrays import Array, DType, adopt, namespace, on_cpu, on_host, precision_of
 from jaxdp.axes import batch_part, pytree, static
 from jaxdp.models.base import MDP
 from jaxdp.models.stacking import stack
 from jaxdp.transitions.process import is_stochastic
-
-T = TypeVar("T")
 
 
 def policy_axes(policy: Array) -> str:
@@ -57,7 +54,7 @@ class Stages:
     def member_axes(self) -> list[str]:
         return ["?" * varies + own for varies, own in zip(self.varies, self.names, strict=True)]
 
-    def at(self, time: Array | int, dtype: Any = None) -> MDP:
+    def at(self, time: Array | int, dtype: DType | None = None) -> MDP:
         """One member's model at a stage, widened if ``dtype`` asks for that."""
         leaves, structure = jax.tree.flatten(self.arrays)
         # A solver that retries in float64 casts its arguments, but a model has its own way.
@@ -70,7 +67,7 @@ class Stages:
         )
         return model.widened() if dtype == np.float64 else model
 
-    def map(self, function: Callable[[MDP], T]) -> T:
+    def map[T](self, function: Callable[[MDP], T]) -> T:
         times = jnp.arange(self.length, dtype=np.int32)
         return lax.map(lambda time: function(self.at(time)), times)
 

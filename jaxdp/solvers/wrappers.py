@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, PyTree
 from jaxdp.axes import axes, pytree, static
 from jaxdp.bellman.backup import backup, following
 from jaxdp.loop import Algorithm, Progress, Settings
@@ -52,16 +52,16 @@ class Wrapper(Algorithm):
     def init(self, context: Wrapped) -> Any:
         return self.inner.init(context.inner)
 
-    def step(self, context: Wrapped, iterate: Any, target: Array) -> tuple[Any, Progress]:
+    def step(self, context: Wrapped, iterate: PyTree, target: Array) -> tuple[Any, Progress]:
         return self.inner.step(context.inner, iterate, target)
 
-    def answer(self, context: Wrapped, iterate: Any) -> dict[str, Array]:
+    def answer(self, context: Wrapped, iterate: PyTree) -> dict[str, Array]:
         return self.inner.answer(context.inner, iterate)
 
-    def needs_fallback(self, iterate: Any) -> Array | None:
+    def needs_fallback(self, iterate: PyTree) -> Array | None:
         return self.inner.needs_fallback(iterate)
 
-    def fallback(self, context: Wrapped, iterate: Any) -> tuple[Any, Array]:
+    def fallback(self, context: Wrapped, iterate: PyTree) -> tuple[Any, Array]:
         return self.inner.fallback(context.inner, iterate)
 
     def undiscounted(self) -> Algorithm | None:
@@ -90,7 +90,7 @@ class Following(Wrapper):
     def prepare(self, process: Process, settings: Settings) -> Wrapped:
         return super().prepare(following(process, self.policy), settings)
 
-    def answer(self, context: Wrapped, iterate: Any) -> dict[str, Array]:
+    def answer(self, context: Wrapped, iterate: PyTree) -> dict[str, Array]:
         return {**super().answer(context, iterate), "policy": self.policy}
 
     def fixed_point_map(self, process: Process, values: Array, policy: Array) -> Array:
@@ -118,7 +118,7 @@ class WithHistory(Wrapper):
     name = "history"
     lacks_derivative = "a solve that keeps its history has no derivative; leave out history"
 
-    def answer(self, context: Wrapped, iterate: Any) -> dict[str, Array]:
+    def answer(self, context: Wrapped, iterate: PyTree) -> dict[str, Array]:
         process, first = context.process, context.settings.initial_values
         first = jnp.zeros(process.num_states, process.dtype) if first is None else first
 

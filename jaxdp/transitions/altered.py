@@ -2,18 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
+from jaxdp.arrays import PyTree
 from jaxdp.axes import pytree
 from jaxdp.transitions.interface import Costs, Scaled
 from jaxdp.transitions.pairs import Pairs
 from jaxdp.transitions.process import Block, Constants, Process, TableProcess
 from jaxdp.transitions.reductions import gather
-
-T = TypeVar("T")
 
 
 class Changes(NamedTuple):
@@ -66,7 +65,7 @@ class _Altered(Process):
         changes = jax.tree.map(lambda array: gather(array, states), self.changes)
         return changes.of(self.base.block(states))
 
-    def map_blocks(self, function: Callable[..., T], *per_state: Any) -> T:
+    def map_blocks[T](self, function: Callable[..., T], *per_state: PyTree) -> T:
         def changed(block: Block, changes: Changes, *own: Any) -> T:
             return function(changes.of(block), *own)
 

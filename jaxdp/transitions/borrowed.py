@@ -5,12 +5,10 @@ begin a few entries before one. So the table is seen from that address on, where
 its first entries to the row before. Only those heads, and the last row, are copied.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.arrays import Array, adopt, misalignment
+from jaxdp.arrays import Array, DType, adopt, misalignment
 from jaxdp.axes import axes, pytree
 from jaxdp.transitions.dense import Dense
 from jaxdp.transitions.interface import Costs, Transitions
@@ -57,7 +55,7 @@ class Borrowed(Transitions):
     def outcomes(self) -> tuple[Array, Array]:
         return Dense(self.matrix(0)).outcomes()
 
-    def mass(self, dtype: Any) -> Array:
+    def mass(self, dtype: DType) -> Array:
         return self.expect(jnp.ones(len(self.heads), dtype))
 
     @property

@@ -7,14 +7,13 @@ sums are scattered. A row is a run of groups, and zeros fill its last one.
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.arrays import Array, on_cpu
+from jaxdp.arrays import Array, DType, on_cpu
 from jaxdp.axes import axes, pytree, static
 from jaxdp.transitions.interface import Costs, Operator, Transitions, average, cast
 from jaxdp.transitions.padded import Padded
@@ -121,7 +120,7 @@ class Compressed(Transitions):
         chain = Pairs(len(actions), 1), self.longest, self.chain_groups
         return Compressed(successors, probabilities, owners, starts, *chain)
 
-    def propagator(self, weights: Array, dtype: Any) -> Operator:
+    def propagator(self, weights: Array, dtype: DType) -> Operator:
         narrow = cast(self, dtype)
         return lambda x: weights.astype(dtype) * narrow.expect(x)[:, 0]
 

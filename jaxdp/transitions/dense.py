@@ -1,12 +1,11 @@
 """A probability for every state, action and successor."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.arrays import Array, adopt, remembered
+from jaxdp.arrays import Array, DType, adopt, remembered
 from jaxdp.axes import axes, pytree, static
 from jaxdp.transitions.interface import Costs, Mixed, Operator, Transitions
 from jaxdp.transitions.packing import pack
@@ -84,7 +83,7 @@ class Dense(Transitions):
             return Mixed(self, weights)
         return Dense(contract("sa,sat->st", weights, self.probabilities)[:, None])
 
-    def propagator(self, weights: Array, dtype: Any) -> Operator:
+    def propagator(self, weights: Array, dtype: DType) -> Operator:
         matrix = (weights[:, None] * self.probabilities[:, 0]).astype(dtype)
         return lambda x: contract("st,t->s", matrix, x)
 

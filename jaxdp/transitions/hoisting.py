@@ -4,17 +4,14 @@ XLA's CPU back end leaves such work inside the loop.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 from jax.extend.core import Literal
 
 from jaxdp.arrays import Array
 
-T = TypeVar("T")
 
-
-def hoisted(function: Callable[[Array], T], like: Array) -> Callable[[Array], T]:
+def hoisted[T](function: Callable[[Array], T], like: Array) -> Callable[[Array], T]:
     """``function``, with each ``optimization_barrier`` that ignores its argument passed now.
 
     Everything else stays inside, where it fuses with its readers. The argument must have the

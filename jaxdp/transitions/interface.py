@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.arrays import Array, float_dtype, precision_of
+from jaxdp.arrays import Array, DType, PyTree, float_dtype, precision_of
 from jaxdp.axes import axes, axis_sizes, batch_part, member_axes, pytree
 from jaxdp.transitions.pairs import Pairs
 from jaxdp.transitions.reductions import (
@@ -107,7 +107,7 @@ class Transitions(abc.ABC):
         successors, probabilities = self.outcomes()
         return sparse_product(probabilities, successors, values)
 
-    def mass(self, dtype: Any) -> Array:
+    def mass(self, dtype: DType) -> Array:
         """Each pair's total probability, added up in ``dtype``."""
         # XLA would spend seconds adding up a constant table while it compiles.
         one = lax.optimization_barrier(jnp.ones((), dtype))
@@ -154,7 +154,7 @@ class Transitions(abc.ABC):
         """The same rows, having done once what each policy's `propagator` would repeat."""
         return self
 
-    def propagator(self, weights: Array, dtype: Any) -> Operator:
+    def propagator(self, weights: Array, dtype: DType) -> Operator:
         """For a chain, x ↦ weights · P x in ``dtype``, set up to be applied many times.
 
         It only steers a solver and never enters a proof, so it may be narrower than the model.
@@ -297,7 +297,7 @@ class Scaled(Transitions):
     def for_many_policies(self) -> Transitions:
         return dataclasses.replace(self, parts=self.parts.for_many_policies())
 
-    def propagator(self, weights: Array, dtype: Any) -> Operator:
+    def propagator(self, weights: Array, dtype: DType) -> Operator:
         return self.parts.propagator(weights * self.factors[:, 0], dtype)
 
 
@@ -323,7 +323,7 @@ def needs_one_discount(name: str) -> str:
     )
 
 
-def cast(tree: Any, dtype: Any) -> Any:
+def cast(tree: PyTree, dtype: DType) -> Any:
     """With all floating-point leaves in ``dtype``."""
 
     def convert(leaf: Array) -> Array:

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any
 
-from jaxdp.arrays import Array, remembered
+from jaxdp.arrays import Array, DType, remembered
 from jaxdp.axes import axes, pytree
 from jaxdp.transitions.interface import Operator, Transitions
 from jaxdp.transitions.reductions import choose, gather, sparse_product
@@ -40,7 +39,7 @@ class Padded(Transitions):
     def restrict(self, actions: Array) -> Transitions:
         return Padded(choose(self.successors, actions), choose(self.probabilities, actions))
 
-    def propagator(self, weights: Array, dtype: Any) -> Operator:
+    def propagator(self, weights: Array, dtype: DType) -> Operator:
         scaled = (weights[:, None] * self.probabilities[:, 0]).astype(dtype)
         return functools.partial(sparse_product, scaled, self.successors[:, 0])
 

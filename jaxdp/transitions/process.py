@@ -3,12 +3,12 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, DType, PyTree
 from jaxdp.axes import pytree, static
 from jaxdp.transitions.interface import (
     Costs,
@@ -21,8 +21,6 @@ from jaxdp.transitions.interface import (
 from jaxdp.transitions.pairs import Pairs
 from jaxdp.transitions.product import Shocks
 from jaxdp.transitions.reductions import fused_max, gather
-
-T = TypeVar("T")
 
 
 def is_stochastic(policy: Array) -> bool:
@@ -152,7 +150,7 @@ class Process(abc.ABC):
         """The given states ``[n]``."""
 
     @abc.abstractmethod
-    def map_blocks(self, function: Callable[..., T], *per_state: Any) -> T:
+    def map_blocks[T](self, function: Callable[..., T], *per_state: PyTree) -> T:
         """``function(block, *per_state)`` over all states, in blocks that suit the storage.
 
         Arguments and results are pytrees of arrays with an entry for each state or each pair.
@@ -229,7 +227,7 @@ class Process(abc.ABC):
         """See `Transitions.for_many_policies`."""
         return self
 
-    def propagator(self, dtype: Any) -> Operator:
+    def propagator(self, dtype: DType) -> Operator:
         """For a chain, x ↦ γ P x in ``dtype``, set up to be applied many times."""
         discount = self.constants.discount
         return lambda x: (discount * self.expect(x.astype(self.dtype))).astype(dtype)
@@ -248,7 +246,7 @@ class TableProcess(Process):
     constants: Constants
     table: Block
 
-    def map_blocks(self, function: Callable[..., T], *per_state: Any) -> T:
+    def map_blocks[T](self, function: Callable[..., T], *per_state: PyTree) -> T:
         return function(self.table, *per_state)
 
     @property
@@ -290,6 +288,6 @@ class TableProcess(Process):
             self.constants, dataclasses.replace(self.table, transitions=transitions)
         )
 
-    def propagator(self, dtype: Any) -> Operator:
+    def propagator(self, dtype: DType) -> Operator:
         weights = self.zero_terminal(jnp.full(self.num_states, self.constants.discount))
         return self.table.transitions.propagator(weights, dtype)

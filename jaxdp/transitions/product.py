@@ -8,14 +8,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, DType
 from jaxdp.axes import member_axes, pytree, static
 from jaxdp.transitions.dense import GATHER_COST, Dense
 from jaxdp.transitions.interface import Costs, Operator, Scaled, Transitions, cast
@@ -251,7 +250,7 @@ class Product(Transitions):
     def highest(self, values: Array) -> Array:
         return self.choices.highest(self.shocks.highest(values))
 
-    def mass(self, dtype: Any) -> Array:
+    def mass(self, dtype: DType) -> Array:
         return self.choices.mass(dtype)
 
     def average(self, per_outcome: Array) -> tuple[Array, Array]:
@@ -270,7 +269,7 @@ class Product(Transitions):
     def mix(self, weights: Array) -> Transitions:
         return dataclasses.replace(self, choices=self.choices.mix(weights))
 
-    def propagator(self, weights: Array, dtype: Any) -> Operator:
+    def propagator(self, weights: Array, dtype: DType) -> Operator:
         choices, factors = self.choices, cast(self.shocks, dtype).factors
         while isinstance(choices, Scaled):
             weights = weights * choices.factors[:, 0]

@@ -24,8 +24,7 @@ FULL = lax.Precision.HIGHEST
 
 
 def gather(array: Array, indices: Array) -> Array:
-    """``array[indices]`` . An index out of range reads the nearest entry."""
-    # Not jnp's indexing, which in JAX 0.10 refuses an array that a `shard_map` closes over.
+    """``array[indices]``. An index out of range reads the nearest entry."""
     indices = jnp.asarray(indices)
     rest = tuple(range(indices.ndim, indices.ndim + array.ndim - 1))
     numbers = lax.GatherDimensionNumbers(rest, (0,), (0,))

@@ -4,14 +4,13 @@ Shifting a vector is far cheaper than gathering from it.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdp.arrays import Array, chunks, in_parallel
+from jaxdp.arrays import Array, DType, chunks, in_parallel
 from jaxdp.axes import axes, pytree, static
 from jaxdp.transitions.interface import Costs, Operator, Transitions
 from jaxdp.transitions.padded import Padded
@@ -36,7 +35,7 @@ class Stencil(Padded):
     def costs(self) -> Costs:
         return Costs(super().costs.backup, self.table_shape[0] * len(self.offsets) / 8)
 
-    def _diagonals(self, dtype: Any) -> list[Array]:
+    def _diagonals(self, dtype: DType) -> list[Array]:
         moves = self.successors - jnp.arange(len(self.successors), dtype=np.int32)[:, None, None]
         table = self.probabilities.astype(jnp.promote_types(self.probabilities.dtype, dtype))
         chances = (jnp.where(moves == by, table, 0) for by in self.offsets)
@@ -52,7 +51,7 @@ class Stencil(Padded):
         successors, probabilities = (choose(table, actions) for table in self.outcomes())
         return Stencil(successors, probabilities, self.offsets, diagonals)
 
-    def propagator(self, weights: Array, dtype: Any) -> Operator:
+    def propagator(self, weights: Array, dtype: DType) -> Operator:
         ready = self.diagonals if dtype == np.float32 else None
         diagonals = [weights.astype(dtype) * d[0] for d in ready or self._diagonals(dtype)]
         return lambda x: sum(map(jnp.multiply, diagonals, _shifted(x, self.offsets)))

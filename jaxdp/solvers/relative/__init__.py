@@ -1,6 +1,6 @@
 """The long-run average reward."""
 
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from jaxdp.models.rates import RateMDP
 from jaxdp.models.validation import batch_axes, describe_member, entry, first
 from jaxdp.runtime.members import map_members
 from jaxdp.runtime.options import Options
-from jaxdp.solution import Solution
+from jaxdp.solution import Policy, Solution
 from jaxdp.solvers import arguments
 from jaxdp.solvers.relative.iteration import RelativeValueIteration
 from jaxdp.solvers.run import run
@@ -21,7 +21,7 @@ from jaxdp.solvers.run import run
 def relative_value_iteration(
     mdp: MDP,
     *,
-    policy: Any = None,
+    policy: Policy | None = None,
     durations: ArrayLike | None = None,
     **options: Unpack[Options],
 ) -> Solution:

@@ -1,11 +1,10 @@
 """The chance of reaching a goal, as the total of a reward for entering it."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 
-from jaxdp.arrays import Array
+from jaxdp.arrays import Array, DType, PyTree
 from jaxdp.axes import axes, pytree, static
 from jaxdp.bellman.backup import under_policy
 from jaxdp.loop import Settings
@@ -24,7 +23,7 @@ class Reaching(Wrapper):
 
     name = "reach_probability"
 
-    def prize(self, dtype: Any) -> Array:
+    def prize(self, dtype: DType) -> Array:
         """``[S]``: the values of terminal states, which are maximised."""
         return self.goal.astype(dtype) * (-1 if self.least else 1)
 
@@ -42,7 +41,7 @@ class Reaching(Wrapper):
         paying = altered(process, Changes(process.map_blocks(paid)), constants)
         return super().prepare(paying, settings)
 
-    def answer(self, context: Wrapped, iterate: Any) -> dict[str, Array]:
+    def answer(self, context: Wrapped, iterate: PyTree) -> dict[str, Array]:
         fields = super().answer(context, iterate)
         return fields | {
             "values": self.reported(fields["values"] + self.prize(context.process.dtype))
