@@ -53,6 +53,7 @@ def chain_model(matrix, discount=1.0, **options):
     return DenseMDP(matrix[..., None, :], np.zeros((matrix.shape[-1], 1)), discount, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "policy"), [("dense", ACTIONS), ("sparse", MIXED), ("function", MIXED)]
 )
@@ -138,6 +139,7 @@ def test_elimination_in_blocks_keeps_tiny_probabilities():
     np.testing.assert_allclose(shares, 0.75 * 0.25**states, rtol=1e-11)
 
 
+@pytest.mark.slow
 def test_large_chains_are_solved_iteratively_and_never_silently_wrong():
     # Two periodic classes of 1,500 states, random walks on bipartite graphs, fed by state 3,000.
     size, generator = 1500, np.random.default_rng(1)
@@ -215,6 +217,7 @@ def test_a_step_in_continuous_time_is_one_event():
     np.testing.assert_allclose(stationary_distribution(mdp, [0, 0]), [0.8, 0.2])
 
 
+@pytest.mark.slow
 def test_policies_and_starts_by_label():
     """Labels that are also positions, tuples as labels, and a terminal state with no choice."""
     columns = ["state", "action", "next_state", "probability", "reward"]

@@ -20,6 +20,7 @@ def sweep(p, r, discount, values, order, size=1):
     return values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "mode"),
     [
@@ -87,6 +88,7 @@ def test_real_time_is_honest_about_states_that_it_never_reached():
     assert solve(3).status == jaxdp.Status.INVALID
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [{}, {"start": 10}])
 def test_an_undiscounted_gambler_does_not_stall_on_a_stake_of_nothing(mode):
     mdp = problems.gambler(20, min_stake=0)
@@ -96,6 +98,7 @@ def test_an_undiscounted_gambler_does_not_stall_on_a_stake_of_nothing(mode):
     assert solution.error_bound > 0 and (solution.policy[1:-1] > 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "given"), [(np.float32, False), (np.float64, True)])
 def test_action_values_are_within_the_bound(dtype, given):
     mdp, exact, values = varied_batch(dtype)

@@ -46,6 +46,7 @@ def random_models(dtype):
     return p.astype(dtype), r.astype(dtype), {"feasible": feasible, "episodic": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "timed"), [(np.float32, False), (np.float64, True)])
 def test_bound_holds_for_every_state(dtype, timed):
     p, r, masks = random_models(dtype)
@@ -86,6 +87,7 @@ def two_states(transitions, rewards):
     return jaxdp.DenseMDP(np.array(transitions, float)[:, None], np.array(rewards)[:, None])
 
 
+@pytest.mark.slow
 def test_periodic_slow_and_multichain_pairs():
     alternating = jaxdp.relative_value_iteration(two_states([[0, 1], [1, 0]], [0, 2]))
     np.testing.assert_allclose([alternating.gain, *alternating.values], [1, 0, 1], atol=2e-6)
@@ -114,6 +116,7 @@ def test_a_long_cycle_given_as_a_function():
     assert abs(solution.gain - 1) <= solution.error_bound <= 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixed", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_given_policy(mixed):
     p, r, masks = random_models(np.float64)

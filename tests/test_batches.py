@@ -43,6 +43,7 @@ def test_forty_thousand_members_agree_with_numpy():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [jaxdp.solve, jaxdp.value_iteration])
 def test_members_do_not_depend_on_their_batch(solver):
     discount = np.array([0.5, 0.9, 0.95, 0.99, 0.999, 0.9999])
@@ -61,6 +62,7 @@ def test_batch_axes_broadcast():
     assert_within_bound(solution, reference.optimal_values(P[:3, None], R[:4], discount))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [jaxdp.solve, jaxdp.value_iteration, jaxdp.policy_iteration])
 def test_shared_dynamics(solver):
     assert_within_bound(solver(DenseMDP(P[0], R, 0.95)), reference.optimal_values(P[0], R, 0.95))
@@ -152,6 +154,7 @@ def test_a_table_is_packed_once_and_forgotten_with_its_model(monkeypatch):
     assert packed() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("members", [1, 3])
 def test_a_few_small_members_take_several_slices(monkeypatch, members):
     monkeypatch.setattr("jaxdp.runtime.tuning.MOST_SWEEPS", 10)

@@ -74,6 +74,7 @@ def test_bound_holds_under_the_textbook_rule(dtype):
         assert_sound(solution, exact, optimum)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "stochastic", "dtype"),
     [("auto", True, np.float32), ("iterative", True, np.float64), ("linear", False, np.float64)],
@@ -87,6 +88,7 @@ def test_bound_holds_for_a_given_policy(method, stochastic, dtype):
     assert_sound(solution, exact, reference.policy_values(*exact, policy))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "form"), [(np.float64, "to_dense"), (np.float32, "to_sparse")])
 def test_bound_holds_when_actions_are_eliminated(dtype, form, monkeypatch):
     monkeypatch.setattr(elimination, "may_pay", lambda process: True)

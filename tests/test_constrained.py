@@ -51,6 +51,7 @@ def check(solution, p, r, costs, budgets, start, sign=1, discount=DISCOUNT):
             assert (spent <= budget + solution.excess[i]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("minimize", "tol"), [(False, None), (False, 0.2), (True, None)])
 def test_the_bound_holds_against_the_full_program(minimize, tol):
     outcomes = set()

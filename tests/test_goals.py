@@ -53,6 +53,7 @@ def assert_optimal(solution, sign, rewards, terminal, ends, must_end):
                 assert abs(Fraction(value) - exact) <= bound and exact - got <= 2 * bound
 
 
+@pytest.mark.slow
 @BOTH_PATHS
 @pytest.mark.parametrize("sign", [1, -1])
 def test_reach_probability_against_exact_fractions(sign, limit):
@@ -63,6 +64,7 @@ def test_reach_probability_against_exact_fractions(sign, limit):
     assert_optimal(solution, sign, np.where(np.isinf(r), r, 0), goal | avoid, ends, False)
 
 
+@pytest.mark.slow
 @BOTH_PATHS
 def test_shortest_path_against_exact_fractions(limit):
     p, r, goal, terminal = tables()
@@ -104,6 +106,7 @@ def test_rtol_is_refused_where_it_cannot_be_proved():
         jaxdp.value_iteration(problems.forest(), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_derivative_of_a_chance_under_jit():
     def chance(up):
         return jaxdp.reach_probability(walk(3, up), [False, False, True]).values[1]
@@ -112,6 +115,7 @@ def test_the_derivative_of_a_chance_under_jit():
     np.testing.assert_allclose([value, slope], [0.3, 1], 1e-4)
 
 
+@pytest.mark.slow
 def test_action_values_and_policies_that_risk_a_dead_end():
     start, goal, trap = [[0, 1, 0], [0, 0.5, 0.5]], [[0, 1, 0]] * 2, [[0, 0, 1]] * 2
     mdp = jaxdp.DenseMDP([start, goal, trap], [[-3, -1], [0, 0], [-1, -1]], 1.0)
@@ -119,6 +123,7 @@ def test_action_values_and_policies_that_risk_a_dead_end():
     assert jaxdp.evaluate_policy(mdp, [1, 0, 0]).values.tolist() == [-np.inf, 0, -np.inf]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "chance"), [(np.float32, 1e-39), (np.float64, 1e-310)])
 def test_a_subnormal_chance_is_a_way_to_the_goal(dtype, chance):
     p, r = np.array([[[1, chance]], [[0, 1]]], dtype), np.array([[[0, 1]], [[0, 0]]], dtype)
@@ -160,6 +165,7 @@ def test_only_some_members_of_a_batch_are_undiscounted():
     np.testing.assert_allclose(values, np.stack([exact, exact], 1), atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_large_slippery_lake():
     cells = np.where(np.random.default_rng(0).random((60, 60)) < 0.1, "H", ".")
     cells[0, 0], cells[-1, -1] = ".", "G"

@@ -130,6 +130,7 @@ def assert_fit_for_a_gpu(program):
     assert not re.search(r"@\w*callback|stablehlo\.(send|recv|infeed|outfeed)|@lapack", program)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOLVERS)
 def test_every_solver_lowers_for_cuda(name):
     with jax.enable_x64(True):

@@ -57,6 +57,7 @@ def visits(p, discount, policy, start):
     return np.linalg.solve(np.eye(len(p)) - discount * chain.T, start)[:, None] * chances
 
 
+@pytest.mark.slow
 def test_every_field_of_a_table_in_both_modes():
     """The direction in the transitions also moves entries that are zero."""
     moves = directions(P.shape, R.shape, ())
@@ -112,6 +113,7 @@ def test_batches_under_jit_and_vmap_where_a_member_fails():
     np.testing.assert_allclose(gradients, [expected] * 2, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_large_sparse_model_with_tiny_cotangents():
     """One member mixes fast, and one is a cycle, which sweeps alone would never finish."""
     size = 300
@@ -215,6 +217,7 @@ def test_function_parameters_where_step_is_undefined_for_forbidden_actions():
     np.testing.assert_allclose(jax.jit(jax.grad(value, (0, 1)))(0.3, 0.5), expected, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_undiscounted_where_the_policy_ends():
     """State 0 ends with this chance at a cost of 1 a step. States 2 and 3 never end."""
 
@@ -288,6 +291,7 @@ def both_shares(*ends):
     return functools.partial(found_shares, ends), functools.partial(exact_shares, ends)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "functions",
     [
@@ -332,6 +336,7 @@ def test_distributions_of_a_batch_of_large_chains_in_float32():
     np.testing.assert_allclose(slopes, [[1 / 0.64, 180], [4, 180]], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_welfare_without_jit_where_the_distribution_stands_still():
     forest = problems.forest()
 

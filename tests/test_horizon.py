@@ -33,6 +33,7 @@ def test_forest():
     assert nothing.values.tolist() == [[1, 2, 3]] and nothing.policy.shape == (0, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "staged"), [(np.float32, False), (np.float64, True)])
 def test_bound_holds_at_every_stage(dtype, staged):
     mdp, (p, r, discount), _ = varied_batch(dtype)
@@ -124,6 +125,7 @@ def through_life(temperature=0, policy=None, dtype=np.float64, paid=PAID):
     return np.stack(values, 1), np.stack(q, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "sign", "temperature", "given"),
     [
@@ -186,6 +188,7 @@ def test_a_likelihood_by_stage_has_a_derivative():
     assert float(slope) == pytest.approx((expected(1e-6) - expected(-1e-6)) / 2e-6, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_plan_earns_its_values_when_simulated():
     plan = jaxdp.backward_induction(life())
     run = jaxdp.simulate(life(), plan, 2, episodes=20_000)

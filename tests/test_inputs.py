@@ -28,6 +28,7 @@ BUILDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", BUILDERS)
 def test_rows_that_were_rounded_when_written_are_rescaled(form):
     build = BUILDERS[form]
@@ -78,6 +79,7 @@ def test_the_bound_allows_for_underflow(rewards):
         assert abs(Fraction(float(value)) - exact) <= Fraction(float(bound)) < 1e-28
 
 
+@pytest.mark.slow
 def test_tracing_the_discount_keeps_the_bound_true_for_a_float64_model():
     discount, rewards = 1 - 2.0**-13, np.array([-10000.1, 10000.2])
     exact = (rewards + discount * rewards[::-1]) / (1 - discount**2)
@@ -94,6 +96,7 @@ def test_float32_near_a_discount_of_one_is_finished_in_float64():
     assert_allclose(jaxdp.solve(narrow).values, gain * 1e9, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", [0, 6])
 def test_a_large_table_is_borrowed_unless_it_needs_a_change(lost):
     rng = np.random.default_rng(0)

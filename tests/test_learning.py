@@ -152,6 +152,7 @@ def test_exploration_probabilities():
             rule(value)
 
 
+@pytest.mark.slow
 def test_only_explorers_find_the_far_reward():
     rewards = {"hole_reward": 1, "goal_reward": 10, "step_reward": -0.02}
     mdp = problems.grid_world(["HS....", ".###..", "...#.G"], discount=0.95, **rewards)

@@ -47,6 +47,7 @@ def short_slices(monkeypatch):
     monkeypatch.setattr(tuning, "MOST_SWEEPS", 50)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("discount", [0.99, BATCH])
 def test_the_length_of_slices_changes_nothing(discount, monkeypatch):
     whole = jaxdp.value_iteration(ring(discount))

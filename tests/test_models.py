@@ -496,6 +496,7 @@ def test_stack_of_traced_models():
     assert_allclose(jax.jit(second)(REWARDS), Q, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_long_row_leaves_each_outcome_its_own_reward():
     size = 300
     moves, paid = np.eye(size), np.zeros((size, size))

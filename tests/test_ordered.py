@@ -172,6 +172,7 @@ def test_the_haddad_monmege_chain():
     assert answer.status == Status.CONVERGED and abs(answer.values[100] - 0.7) <= answer.errors[100]
 
 
+@pytest.mark.slow
 def test_a_gamblers_ruin_is_proved_to_six_digits_until_it_underflows():
     size = 40_000
     bets = [[(0, {state - 1: 0.6, state + 1: 0.4}), (0, {state: 1})] for state in range(1, size)]

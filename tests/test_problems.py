@@ -198,6 +198,7 @@ MDPAX_RESULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("life", "lead_time", "issue"), MDPAX_RESULTS)
 def test_perishable_inventory_against_mdpax(life, lead_time, issue):
     mdp = problems.perishable_inventory(life, lead_time=lead_time, issue=issue).to_sparse()
@@ -228,6 +229,7 @@ PARAMETERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "name"), PARAMETERS)
 def test_a_parameter_may_be_an_array_or_a_tracer(make, name):
     batch = make(**{name: [0.2, 0.3, 0.4]})

@@ -169,6 +169,7 @@ def test_a_batch_of_chains(form):
     assert_proved(jaxdp.value_iteration(changed), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [pytest.param(Case.table, marks=pytest.mark.slow), Case.function])
 def test_the_gradient_in_a_chain(form, in_blocks):
     case = Case()
@@ -274,6 +275,7 @@ def test_savings_against_its_table():
     assert_proved(jaxdp.value_iteration(mdp), optimum(rows, rewards, 0.98))
 
 
+@pytest.mark.slow
 def test_many_ordered_actions_take_few_full_backups():
     mdp = problems.savings(300, 7)
     solution, plain = jaxdp.solve(mdp), jaxdp.modified_policy_iteration(mdp, 100)

@@ -35,6 +35,7 @@ def values_of(rates, rewards, alpha, policy):
     return solved(np.diag(alpha + rates.sum(1)) - rates, rewards)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "minimize"),
     [pytest.param(np.float32, False, marks=pytest.mark.slow), (np.float64, True)],
@@ -68,6 +69,7 @@ def test_bound_holds_for_rates_a_million_apart(dtype, minimize):
             assert (best - each[tuple(solution.policy[i].tolist())]).max() <= 2 * bound
 
 
+@pytest.mark.slow
 def test_admission_to_an_mm1_queue():
     """Naor (1969): under a threshold n, the queue's length is geometric on 0, ..., n."""
     size, arrival, service, price, holding = 5000, 0.9, 1.0, 20.0, 1.0
@@ -122,6 +124,7 @@ def test_a_generator_in_every_form():
     assert repr(dense) == "RateMDP(states=2, actions=1, float64)"
 
 
+@pytest.mark.slow
 def test_rate_zero_gives_the_total_until_the_end():
     mdp = jaxdp.from_rates(MACHINE, EARNINGS, terminal=[False, True])
     for model in mdp, mdp.replace(discount_rate=3).with_one_discount():

@@ -84,6 +84,7 @@ CASES = {
 SLOW = {"ball-unseen-optimistic", "ball-long-rows", "ball-middling-rows"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in CASES]
 )
@@ -159,6 +160,7 @@ def test_the_faintest_outcome_is_in_the_ball():
     assert np.isclose(robust(mdp, l1=1.0).values[0], 1 / (1 - 0.999 / 2), 1e-4)
 
 
+@pytest.mark.slow
 def test_radii_may_be_traced():
     p, r = (x.astype(np.float32) for x in random_tables(0, (), S, A))
     mdp, radii = jaxdp.DenseMDP(p, r, DISCOUNT), np.float32([0.3, -1])

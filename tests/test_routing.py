@@ -85,6 +85,7 @@ def test_a_deep_model_is_solved_with_devices(costs):
     assert np.allclose(solution.values, -np.multiply.outer(costs, np.arange(40_000)))
 
 
+@pytest.mark.slow
 def test_a_large_grid_gets_the_same_values_from_the_loop_as_along_its_graph():
     maze = jaxdp.problems.maze(150, 150, discount=1.0)
     swept, ordered = jaxdp.solve(maze), jaxdp.solve(maze, rtol=1e-9)

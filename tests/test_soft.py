@@ -38,6 +38,7 @@ def assert_action_values(solution, p, r, discount, values, slack):
     assert (excess.max((1, 2)) <= np.asarray(solution.error_bound) + slack).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_bound_holds_at_every_stage_and_temperature(dtype):
     mdp, exact, _ = varied_batch(dtype)

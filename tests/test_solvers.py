@@ -94,6 +94,7 @@ def test_policy_iteration_keeps_tied_actions():
     assert jaxdp.policy_iteration(mdp, initial_policy=[1, 1]).policy.tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_large_slowly_mixing_models():
     """Too large for LU: a ring to walk around, with one paying state."""
     size, discount = 3000, 0.999

@@ -403,6 +403,7 @@ def slow_coin(discount, chance):
 LONG = {"discount": [0.5, 0.9], "chance": np.linspace(0, 1, 30)}
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes(tmp_path):
     path = tmp_path / "file"
     script = (

@@ -115,6 +115,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -143,6 +144,7 @@ def test_compressed_rows_hold_the_bound_in_a_stack(forms):
         assert (abs(solution.values - np.array(exact)).max(-1) <= solution.error_bound).all()
 
 
+@pytest.mark.slow
 def test_compressed_rows_are_simulated_converted_and_saved(forms, tmp_path):
     compressed, dense = forms
     solution = jaxdp.solve(compressed)
@@ -194,12 +196,14 @@ MIRRORED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MIRRORED)
 def test_costs_mirror_rewards(name):
     costs = MIRRORED[name](DenseMDP(P, COSTS, 0.9, minimize=True), 1)
     assert_allclose(costs, -MIRRORED[name](DenseMDP(P, -COSTS, 0.9), -1), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_the_cheaper_action_is_taken():
     stay = jaxdp.FunctionMDP(lambda s, a, p: (s, 1.0, 5.0 - 4 * a), 1, 2, 0.9, minimize=True)
     for mdp in stay, stay.to_dense():

@@ -145,6 +145,7 @@ def assert_sound(solution, members=slice(RANDOM)):
     assert ((optimum - earned).max(-1) <= 2 * bound + slack).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOLVERS)
 def test_bound_holds_at_every_stage(name):
     optimum = batch()[3]
@@ -162,6 +163,7 @@ def test_bound_holds_at_every_stage(name):
     assert impossible.iterations.max() < 2000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [0.0, 10.0])
 @pytest.mark.parametrize("name", SOLVERS)
 def test_models_that_trip_other_solvers(name, start):
@@ -188,6 +190,7 @@ def test_optimal_initial_values_end_at_once(name):
     assert (again.iterations[first.converged] == 1).all()
 
 
+@pytest.mark.slow
 def test_policy_iteration_survives_any_first_policy():
     mdp, _, r, _ = batch()
     first = np.where(np.isfinite(r), np.random.default_rng(3).random(r.shape), -1).argmax(-1)
