@@ -187,22 +187,39 @@ def adopt(array: Any) -> Any:
         return _scalar(array.dtype, array.tobytes())
     if array.size > _CHUNK_ENTRIES and misalignment(array):  # JAX would copy it on one core
         array = private_copy(array, array.dtype)
-    return _put_on_host(array)
+    return _put(array)
 
 
 @functools.lru_cache(256)
-def _scalar(dtype: np.dtype, data: bytes) -> jax.Array:
+def _scalar(dtype: np.dtype, data: bytes, device: jax.Device | None = None) -> jax.Array:
     """A loop over small models would spend a third of its time handing JAX the same scalars."""
-    return _put_on_host(np.frombuffer(data, dtype).reshape(()))
+    return _put(np.frombuffer(data, dtype).reshape(()), device)
 
 
-def _put_on_host(array: np.ndarray) -> jax.Array:
+def _put(array: np.ndarray, device: jax.Device | None = None) -> jax.Array:
+    """Committed to ``device``, or else on the host and free to move."""
     with (
         jax.core.eval_context(),
         jax.enable_x64(True),
         jax.default_device(_host() or default_device()),
     ):
-        return jax.device_put(array, may_alias=True)
+        return jax.device_put(array, device, may_alias=True)
+
+
+def moved[T](tree: T, device: jax.Device) -> T:
+    """With every array committed to ``device``. A transfer takes longer than a small sweep."""
+    leaves, structure = jax.tree.flatten(tree)
+    waiting = {}
+    for place, leaf in enumerate(leaves):
+        if getattr(leaf, "committed", False) and leaf.sharding.device_set == {device}:
+            continue
+        if leaf.shape or isinstance(leaf := on_host(leaf), jax.Array):
+            waiting[place] = leaf
+        else:
+            leaves[place] = _scalar(leaf.dtype, leaf.tobytes(), device)
+    for place, leaf in jax.device_put(waiting, device, may_alias=True).items() if waiting else ():
+        leaves[place] = leaf
+    return jax.tree.unflatten(structure, leaves)
 
 
 def for_user(array: Any) -> Any:

@@ -30,6 +30,8 @@ def in_bucket(solve: Callable[[Batch], Solution], batch: Batch) -> Solution:
     lengths = {"S": batch.mdp.num_states, "A": batch.mdp.num_actions}
 
     def cropped(field: Any, names: str) -> Any:
+        if field.shape[-len(names) :] == tuple(lengths[name] for name in names):
+            return field
         own = np.asarray(field)[..., *(slice(lengths[name]) for name in names)]
         return jax.device_put(own, field.sharding) if getattr(field, "committed", False) else own
 

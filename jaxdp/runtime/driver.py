@@ -275,6 +275,8 @@ class Driver:
     def _result(self) -> Solution:
         solution = self._latest()
         if self._on_device:
+            if solution.status.shape == self._batch.shape:
+                return solution
             return programs.call(_as_batch, (self._batch.shape,), solution)
         if self.unfinished:
             solution = jax.tree.map(np.array, solution)

@@ -270,8 +270,10 @@ class AcrossDevices(Schedule):
             shards.append(jax.device_put(piece, device, may_alias=True))
         return jax.make_array_from_single_device_arrays(tuple(shape), sharding, shards)
 
-    def _put(self, array: Any) -> Any:
-        return array if isinstance(array, jax.Array) else self._place(array, (), False)
+    def _put[T](self, tree: T) -> T:
+        return jax.tree.map(
+            lambda x: x if isinstance(x, jax.Array) else self._place(x, (), False), tree
+        )
 
     def _run(self, function: Callable, members: np.ndarray, rows: tuple, shared: tuple) -> Any:
         static = over_states(function, self._whole, self.division), self.target

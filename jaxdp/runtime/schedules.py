@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxdp import programs
-from jaxdp.arrays import Array, PyTree, core_count, default_device, on_device, on_host
+from jaxdp.arrays import Array, PyTree, core_count, default_device, moved, on_device, on_host
 from jaxdp.runtime import tuning
 from jaxdp.runtime.batch import Batch
 from jaxdp.runtime.buckets import bucket
@@ -163,7 +163,7 @@ class Schedule:
         """A group's results. They and ``rows`` are in the form that `padded` gives."""
         # JAX's settings belong to the thread.
         with jax.enable_x64(x64 or self._x64), jax.default_device(self.device):
-            return self._run(function, members, jax.tree.map(self._put, rows), shared)
+            return self._run(function, members, self._put(rows), shared)
 
     def _run(self, function: Callable, members: np.ndarray, rows: tuple, shared: tuple) -> Any:
         member = self.batch
@@ -179,17 +179,15 @@ class Schedule:
         """The inverse of `rows`."""
         return jax.tree.map(lambda x: x[0], rows)
 
-    def _put(self, array: Any) -> Any:
-        return array if self.target is None else jax.device_put(array, self.target, may_alias=True)
+    def _put[T](self, tree: T) -> T:
+        return tree if self.target is None else moved(tree, self.target)
 
     def _load(self, members: np.ndarray, select: Callable[[Batch], Batch]) -> Batch:
         """``select(batch)`` on the device, where it stays until other members need the room."""
         loaded = self._loaded
         if loaded is None or loaded[0] != members.tobytes():
             self._loaded = loaded = None
-            chosen = select(self._on_host)
-            chosen = chosen if self.target is None else jax.tree.map(self._put, chosen)
-            self._loaded = loaded = members.tobytes(), chosen
+            self._loaded = loaded = members.tobytes(), self._put(select(self._on_host))
         return loaded[1]
 
     @functools.cached_property
@@ -199,9 +197,9 @@ class Schedule:
 
     def _place_shared(self) -> None:
         """Move what all members share to the device once, and not with each group."""
-        pairs = zip(self.batch.leaves, self.batch.own_shapes, strict=True)
-        leaves = [x if math.prod(own) > 1 else self._put(x) for x, own in pairs]
-        self.batch = self.batch.with_leaves(leaves)
+        leaves, owns = dict(enumerate(self.batch.leaves)), self.batch.own_shapes
+        leaves |= self._put({i: leaves[i] for i, own in enumerate(owns) if math.prod(own) == 1})
+        self.batch = self.batch.with_leaves(list(leaves.values()))
 
 
 def _device(target: Any) -> Any:

@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 
-from jaxdp.arrays import as_returned, default_device, is_traced, on_host, precision_of
+from jaxdp.arrays import as_returned, default_device, is_traced, precision_of
 from jaxdp.loop import Algorithm, Problem
 from jaxdp.models.base import MDP
 from jaxdp.runtime.batch import Batch
@@ -71,7 +71,9 @@ def _from_host(options: Options, batch: Batch) -> Solution:
         batch = _for_loop(batch, options)
         return solve(batch) if devices else in_bucket(solve, batch)
 
-    slow = on_host(mdp._complement).max() * _LONG_EPISODE <= 1
+    # JAX keeps the copy that it fetches, where reducing on the device would wait in every call.
+    local = getattr(mdp._complement, "is_fully_addressable", True)
+    slow = local and np.asarray(mdp._complement).max() * _LONG_EPISODE <= 1
     if slow or mdp.maybe_undiscounted or problem.settings.rtol is not None:
         from jaxdp.solvers.ordered.routing import solve_with_graph  # seldom needed, and large
 
