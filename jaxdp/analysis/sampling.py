@@ -62,10 +62,10 @@ class Simulator:
             rewards, rows = block.rewards[:, 0], jnp.arange(states.size, dtype=np.int32)
             outcomes, reached = block.transitions.sampler(block.leaks).draw(rows, uniforms)
         leaked = reached == NOWHERE
-        drawn = self.mdp.outcome_rewards(states, actions, outcomes)
+        drawn = self.mdp.outcome_rewards(states, actions, jnp.where(leaked, NOWHERE, outcomes))
         if drawn is not None:
             # An expected reward that is not finite marks a forbidden action or an invalid row.
-            rewards = jnp.where(jnp.isfinite(rewards), jnp.where(leaked, 0, drawn), rewards)
+            rewards = jnp.where(jnp.isfinite(rewards), drawn, rewards)
         return Step(reached, rewards, leaked | self.is_terminal(jnp.maximum(reached, 0)), outcomes)
 
 

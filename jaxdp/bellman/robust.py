@@ -80,6 +80,7 @@ class Ambiguity:
 
     successors: Array | None = axes("SAK")  # None if outcome k is state k
     outcome_rewards: Array | None = axes("SAK")  # maximised; None if they go by action
+    ending_rewards: Array | None = axes("SA")  # maximised too
     centre: Array | None = axes("SAK", default=None)
     radius: Parts | None = axes(lambda x: "??" if x.shape[-2:] == (1, 1) else "SA", default=None)
     lower: Parts | None = axes("SAK", default=None)
@@ -115,6 +116,8 @@ class Ambiguity:
         constants = dataclasses.replace(nominal.constants, terms=terms)
         if self.outcome_rewards is not None:
             sizes = fused_max(jnp.where(possible, abs(self.outcome_rewards), 0))
+            if self.ending_rewards is not None:
+                sizes = jnp.maximum(sizes, jnp.where(ends, abs(self.ending_rewards), 0))
             valid &= jnp.isfinite(sizes)
             rewards = jnp.where(jnp.isfinite(rewards), 0, rewards)
             largest = jnp.where(used, sizes, 0).max()
@@ -281,8 +284,11 @@ class RobustBlock(Block):
         size = 1 if singly or width <= SHORT_AXIS else width
         groups = [group(slice(k, k + size)) for k in range(0, width, size)]
         if self.leaks is not None:
-            end = self.shares.end
-            groups.append(Outcomes(jnp.zeros_like(end), 0, end, self.ends[..., None]))
+            end, ends = self.shares.end, self.ends[..., None]
+            worth = jnp.zeros_like(end)
+            if sets.ending_rewards is not None:
+                worth += self._signed(jnp.where(ends, sets.ending_rewards[..., None], 0))
+            groups.append(Outcomes(worth, 0, end, ends))
         return groups
 
     def _signed(self, worth: Array) -> Array:

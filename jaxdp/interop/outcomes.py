@@ -83,8 +83,10 @@ def build_model(
 
     # An ending that no terminal state can express becomes probability missing from its row.
     kept = ~outcomes.ended | terminal.ravel()[outcomes.successors]
-    by_transition = varied.any() and not rewards[~kept].any()
+    by_transition, at_end = varied.any(), None
     paid = rewards[kept].astype(dtype) if by_transition else None
+    if by_transition and rewards[~kept].any():
+        at_end = _mean_rewards(rows, np.where(kept, 0, probabilities), np.where(kept, 0, rewards))
     lengths = rows.per_row(kept).astype(np.int64)
     listing = Listing(shape, rows.pairs, lengths, successors[kept], probabilities[kept], paid)
     model = SparseMDP.from_listing(
@@ -92,6 +94,7 @@ def build_model(
         None if by_transition else means,
         discount,
         by_row=True,
+        ending_rewards=at_end,
         terminal=terminal if terminal.any() else None,
         episodic=not kept.all(),
         minimize=minimize,
@@ -104,6 +107,12 @@ def build_model(
         if len(np.unique(places)) < len(places):
             return model
     return model.to_dense()
+
+
+def _mean_rewards(rows: Listing, weights: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+    """``[L]``: each row's weighted mean, or 0 if it has no weight."""
+    totals = np.repeat(rows.per_row(weights), rows.lengths)
+    return rows.per_row(weights / np.where(totals > 0, totals, 1) * rewards)
 
 
 def _check_numbers(outcomes: Outcomes, minimize: bool, describe: Callable[[int], str]) -> None:

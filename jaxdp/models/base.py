@@ -207,7 +207,8 @@ class MDP(abc.ABC):
     def outcome_rewards(self, states: Array, actions: Array, outcomes: Array) -> Array | None:
         """``[n], [n], [n] -> [n]``: what each outcome pays; None if a row's outcomes pay alike.
 
-        For a model without batch axes. ``outcomes`` are what a `Transitions.sampler` drew.
+        For a model without batch axes. ``outcomes`` are what a `Transitions.sampler` drew, or -1
+        where the row's missing probability ended the episode.
         """
         return None
 

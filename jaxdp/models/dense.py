@@ -35,6 +35,8 @@ class DenseMDP(TableMDP):
         episodic: whether a row may sum to less than 1, the remainder ending the episode.
         reward_per: ``"action"`` (the default), ``"state"`` for ``[..., S]``, paid on leaving the
             state, or ``"transition"`` for ``[..., S, A, S]``.
+        ending_rewards: ``[..., S, A]``, what the missing probability of an episodic row pays if
+            rewards go by transition. The default is 0.
         minimize: whether ``rewards`` holds costs. Values are then costs too, solvers seek the
             least, and +inf forbids an action.
         normalize: whether to divide each row by its sum.

@@ -403,7 +403,7 @@ class FunctionMDP(MDP):
             lambda found: found.rewards, self._params, states, actions[:, None]
         )
         drawn = jnp.take_along_axis(paid[:, 0], outcomes[:, None], 1)[:, 0]
-        return self.signed(drawn.astype(self.dtype))
+        return self.signed(jnp.where(outcomes < 0, 0, drawn).astype(self.dtype))
 
     def to_sparse(self) -> SparseMDP:
         """The same model as tables, with the K outcomes that ``step`` returns, and its `then`."""

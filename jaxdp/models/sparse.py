@@ -78,6 +78,7 @@ class SparseMDP(TableMDP):
         feasible: ArrayLike | None = None,
         episodic: bool = False,
         reward_per: RewardPer | None = None,
+        ending_rewards: ArrayLike | None = None,
         discount_per: DiscountPer | None = None,
         overflow: ArrayLike | None = None,
         then: Any = None,
@@ -85,7 +86,7 @@ class SparseMDP(TableMDP):
         normalize: bool = False,
         copy: bool = True,
     ) -> None:
-        forms = episodic, reward_per, discount_per, minimize, normalize, copy
+        forms = episodic, reward_per, discount_per, minimize, normalize, copy, ending_rewards
         self._build(
             Given(rewards, discount, terminal, feasible, *forms),
             probabilities=probabilities,
@@ -145,12 +146,14 @@ class SparseMDP(TableMDP):
         feasible: ArrayLike | None = None,
         episodic: bool = False,
         reward_per: RewardPer | None = None,
+        ending_rewards: ArrayLike | None = None,
         minimize: bool = False,
         normalize: bool = False,
     ) -> Self:
         """What readers build on. A pair that is not listed is infeasible.
 
-        ``rewards`` is None if the listing has them, and ``[..., L]`` if they go ``by_row``.
+        ``rewards`` is None if the listing has them. They and ``ending_rewards`` are ``[..., L]`` if
+        they go ``by_row``.
         """
         check_num_states(listing.shape[-2])
         paid = listing.rewards if rewards is None else rewards
@@ -180,8 +183,11 @@ class SparseMDP(TableMDP):
             allowed = (storage.pairs.from_table(feasible) != 0) & allowed
         held = None if feasible is None and allowed.all() else Held(allowed)
         forms = episodic, reward_per or "action", discount_per, minimize, normalize
+        at_end: Any = ending_rewards
+        if by_row and at_end is not None:
+            at_end = Held(stored.per_pair(at_end.astype(reading.dtype), 0))
         model = object.__new__(cls)
-        model._build(Given(rewards, discount, terminal, held, *forms), rows)
+        model._build(Given(rewards, discount, terminal, held, *forms, ending_rewards=at_end), rows)
         return model
 
     def _read(self, given: Given, reading: Reading, **dynamics: Any) -> Rows:
@@ -262,6 +268,7 @@ class SparseMDP(TableMDP):
             "rewards": None if by_transition else for_user(self._rewards),
             "terminal": self._terminal,
             "feasible": self._feasible,
+            "ending_rewards": for_user(self._ending_rewards),
             **self._options(),
             **then_contents(self.shocks),
         }
@@ -280,8 +287,9 @@ class SparseMDP(TableMDP):
         paid = listing.rewards if rewards is None else rewards
         reading = Reading(float_dtype(listing.probabilities, paid), given["episodic"])
         rows, stored = _store(listing, reading, then, columns=columns)
-        if (feasible := given.get("feasible")) is not None:
-            given["feasible"] = Held(feasible)
+        given |= {
+            x: Held(given[x]) for x in ("feasible", "ending_rewards") if given.get(x) is not None
+        }
         model = object.__new__(cls)
         model._build(Given(Held(stored.rewards if rewards is None else rewards), **given), rows)
         return model

@@ -25,7 +25,7 @@ from jaxdp.models.dense import DenseMDP
 from jaxdp.models.function import FunctionMDP
 from jaxdp.models.sparse import SparseMDP
 from jaxdp.models.table import REWARD_RANKS, TableMDP
-from jaxdp.models.validation import COMPLETE, INVALID, LEAKING, check_fits
+from jaxdp.models.validation import COMPLETE, INVALID, check_fits
 from jaxdp.transitions.compressed import Compressed
 from jaxdp.transitions.dense import Dense
 from jaxdp.transitions.listing import Listing, entries_of, store
@@ -144,22 +144,16 @@ def _in_one_form(models: Sequence[Any], widen: bool) -> list[Any]:
         models = [model.to_dense() for model in models]
     if widen:
         models = [
-            model.replace(rewards=on_host(model.rewards).astype(np.float64))
+            model.replace(
+                rewards=on_host(model.rewards).astype(np.float64),
+                ending_rewards=model.ending_rewards,
+            )
             if model.dtype == np.float32
             else model
             for model in models
         ]
     form = max((model.reward_per for model in models), key=REWARD_RANKS.__getitem__)
-    if form == "transition" and not all(map(_can_pay_by_transition, models)):
-        form = "action"
     return [_paying_per(form, model) for model in models]
-
-
-def _can_pay_by_transition(model: TableMDP) -> bool:
-    """The remainder of a leaking row has no place for a reward."""
-    kinds = on_host(model._kinds)
-    leaks = model.episodic and (is_traced(kinds) or (kinds == LEAKING).any())
-    return model.reward_per == "transition" or not leaks
 
 
 def _paying_per(form: str, model: TableMDP) -> TableMDP:
@@ -171,17 +165,15 @@ def _paying_per(form: str, model: TableMDP) -> TableMDP:
         model._transitions,
     )
     xp = namespace(rewards, feasible)
-    if model.reward_per == "transition":
-        chances = on_host(model._outcome_tables()[1])
-        with np.errstate(invalid="ignore"):
-            rewards = (chances * namespace(chances, rewards).where(chances > 0, rewards, 0)).sum(-1)
-    elif model.reward_per == "state":
+    if model.reward_per == "state":
         rewards = xp.repeat(rewards[..., None], model.num_actions, -1)
     rewards = storage.pairs.from_table(rewards)
     if form != "transition":
         return model._with(_rewards=adopt(rewards), reward_per=form)
     # An empty row would hide a reward that forbids the action.
     feasible = ~xp.isinf(rewards) & (True if feasible is None else feasible)
+    if model.episodic:
+        model = model._with(_ending_rewards=xp.where(xp.isinf(rewards), 0, rewards))
     if isinstance(storage, Compressed):
         rewards = rewards.reshape(*batch_part(rewards, storage.pairs.names), -1)
         if storage.owners is not None:
@@ -222,6 +214,7 @@ def _joined(models: Sequence[Any], storage: Any, sizes: tuple[int, ...]) -> Any:
         if not needed.get(name) and all(leaf is None for leaf in leaves):
             continue
         absent, padding = _OPTIONAL.get(name, (None, 0))
+        absent = np.zeros((), first.dtype) if name == "_ending_rewards" else absent
         leaves = [
             np.full(first._transitions.pairs.shape if names == "L" else own[: len(names)], absent)
             if leaf is None

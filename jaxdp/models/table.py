@@ -104,6 +104,7 @@ class Given:
     minimize: bool = False
     normalize: bool = False
     copy: bool = True
+    ending_rewards: ArrayLike | Held | None = None
 
 
 class TableMDP(MDP):
@@ -113,7 +114,7 @@ class TableMDP(MDP):
     """
 
     _ARRAYS = (
-        *("_transitions", "_rewards", "_terminal", "_feasible"),
+        *("_transitions", "_rewards", "_ending_rewards", "_terminal", "_feasible"),
         *("_kinds", "_terms", *VARYING, "_discount", "_complement"),
     )
     _STATIC = ("episodic", "reward_per", "minimize", "maybe_undiscounted", "discount_per")
@@ -122,6 +123,7 @@ class TableMDP(MDP):
 
     _transitions: Transitions
     _rewards: Array
+    _ending_rewards: Array | None
     _terminal: Array | None
     _feasible: Array | None
     _kinds: Array | None
@@ -139,12 +141,13 @@ class TableMDP(MDP):
         feasible: ArrayLike | None = None,
         episodic: bool = False,
         reward_per: RewardPer | None = None,
+        ending_rewards: ArrayLike | None = None,
         discount_per: DiscountPer | None = None,
         minimize: bool = False,
         normalize: bool = False,
         copy: bool = True,
     ) -> None:
-        forms = episodic, reward_per, discount_per, minimize, normalize, copy
+        forms = episodic, reward_per, discount_per, minimize, normalize, copy, ending_rewards
         self._build(Given(rewards, discount, terminal, feasible, *forms), transitions=transitions)
 
     def _read(self, given: Given, reading: Reading, **dynamics: Any) -> Rows:
@@ -195,6 +198,7 @@ class TableMDP(MDP):
             self._set(_transitions=rows.transitions)
             self._set(_kinds=adopt(rows.kinds), _terms=adopt(rows.terms))
             self._set_rewards(given.rewards, given.reward_per, kept(given.rewards), given.copy)
+            self._set_ending_rewards(given.ending_rewards)
             masks = ("terminal", given.terminal, "S"), ("feasible", given.feasible, "SA")
             for name, mask, letters in masks:
                 if mask is not None and not isinstance(mask, Held):
@@ -253,12 +257,24 @@ class TableMDP(MDP):
             )
             raise ValueError(f"{error}{hint}") from None
 
+    def _set_ending_rewards(self, paid: ArrayLike | Held | None) -> None:
+        if paid is not None and not isinstance(paid, Held):
+            paid = as_array("ending_rewards", paid)
+            if not is_traced(paid) and not np.isfinite(paid).all():
+                raise ValueError("ending_rewards must be finite; forbid an action with feasible=")
+        if paid is not None and (self.reward_per != "transition" or not self.episodic):
+            raise ValueError("ending_rewards needs episodic=True and reward_per='transition'")
+        if paid is not None and self.shocks is not None:
+            raise ValueError("a model with then= takes no ending_rewards; pay by action instead")
+        self._set(_ending_rewards=self._field("ending_rewards", paid, "SA", self._rewards.dtype))
+
     def _field_axes(self) -> dict[str, str]:
         storage = self._transitions
         pair = storage.pairs.names
         rewards = {"state": "S", "action": pair, "transition": storage.entry_axes}[self.reward_per]
-        names = {"_rewards": rewards, "_terminal": "S", "_feasible": pair, "_kinds": pair}
-        return names | {"_terms": "", **self._discount_axes(), "_discount": "", "_complement": ""}
+        names = {"_rewards": rewards, "_ending_rewards": pair, "_terminal": "S", "_feasible": pair}
+        names |= {"_kinds": pair, "_terms": ""}
+        return names | {**self._discount_axes(), "_discount": "", "_complement": ""}
 
     def member_axes(self) -> list[str]:
         fields = self._field_axes().items()
@@ -269,7 +285,7 @@ class TableMDP(MDP):
         """The batch axes of each argument but the discount."""
         names, batches = self._field_axes(), {self._DYNAMICS[0]: self._choices.batch_shape}
         batches |= shock_batches(self.shocks)
-        for field in "_rewards", "_terminal", "_feasible":
+        for field in "_rewards", "_ending_rewards", "_terminal", "_feasible":
             if (array := self.__dict__[field]) is not None:
                 batches[field[1:]] = batch_part(array, names[field])
         return batches
@@ -320,6 +336,11 @@ class TableMDP(MDP):
                 rewards = jnp.broadcast_to(pairs.spread(rewards), pairs.shape)
             elif self.reward_per == "transition":
                 rewards, cancelled = storage.average(rewards)
+            if self._ending_rewards is not None:
+                paid = self.signed(cast(self._ending_rewards, self.dtype))
+                paid = jnp.where(kinds == LEAKING, paid, 0)
+                rewards += (1 - storage.mass(self.dtype)) * paid
+                cancelled += 2 * abs(jax.lax.stop_gradient(paid))
             if kinds is not None:
                 rewards = jnp.where((kinds == INVALID) & (rewards != -jnp.inf), jnp.nan, rewards)
             rewards = masked_rewards(rewards, self._feasible, self._terminal, pairs)
@@ -347,8 +368,11 @@ class TableMDP(MDP):
             return None
         storage = self._transitions
         with precision_of(self.dtype):
-            places = storage.entry(storage.pairs.number(states, actions), outcomes)
-            return self.signed(gather(cast(self._rewards, self.dtype).reshape(-1), places))
+            rows = storage.pairs.number(states, actions)
+            places = storage.entry(rows, jnp.maximum(outcomes, 0))
+            paid, at_end = gather(self._rewards.reshape(-1), places), self._ending_rewards
+            at_end = 0 if at_end is None else gather(at_end.reshape(-1), rows)
+            return self.signed(cast(jnp.where(outcomes < 0, at_end, paid), self.dtype))
 
     @property
     def transition_storage(self) -> Transitions:
@@ -391,6 +415,11 @@ class TableMDP(MDP):
         return for_user(self._rewards)
 
     @property
+    def ending_rewards(self) -> Array | None:
+        """``[..., S, A]``, what a row's missing probability pays, or None if none was given."""
+        return self._as_table(self._ending_rewards, 0)
+
+    @property
     def terminal(self) -> Array | None:
         """``[..., S]``, or None if none was given."""
         return self._terminal
@@ -410,6 +439,8 @@ class TableMDP(MDP):
 
     def arguments(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in ("rewards", "terminal", "feasible")}
+        if self._ending_rewards is not None:
+            fields["ending_rewards"] = self.ending_rewards
         return {**fields, **self._dynamics(), **self._options()}
 
     def contents(self) -> dict[str, Any]:
@@ -433,9 +464,18 @@ class TableMDP(MDP):
     def replace(self, **changes: Any) -> Self:
         names = (field.name for field in dataclasses.fields(Given))
         self._check_names(changes, (*self._DYNAMICS, *names))
+        if self._ending_rewards is not None and "ending_rewards" not in changes:
+            if changes.get("reward_per", "transition") != "transition":
+                changes["ending_rewards"] = None
+            elif "rewards" in changes:
+                raise ValueError(
+                    "this model also pays ending_rewards; replace those too, or pass "
+                    "reward_per='action' with rewards [S, A] that include them"
+                )
         model = object.__new__(type(self))
         if self._keeps_rows(changes):
-            arrays = {x: self.__dict__[f"_{x}"] for x in ("rewards", "terminal", "feasible")}
+            held = "rewards", "ending_rewards", "terminal", "feasible"
+            arrays = {x: self.__dict__[f"_{x}"] for x in held}
             kept: dict[str, Any] = {x: Held(y) for x, y in arrays.items() if y is not None}
             if "reward_per" in changes:
                 kept["rewards"] = self.rewards
@@ -482,6 +522,7 @@ class TableMDP(MDP):
         fields = {**self.__dict__, "_transitions": storage}
         if storage.pairs.names != self._transitions.pairs.names:
             fields |= {"_rewards": self.rewards, "_feasible": self.feasible}
+            fields["_ending_rewards"] = adopt(self.ending_rewards)
             fields["_kinds"] = self._as_table(self._kinds, INVALID)
             fields["_discounts"] = adopt(self.discount) if self.discount_per else None
         if self.reward_per == "transition" and rewards is not None:

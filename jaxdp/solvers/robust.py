@@ -116,8 +116,8 @@ def _parts(array: Array, dtype: np.dtype) -> Parts:
     return (high := array.astype(dtype)), (array - high).astype(dtype)
 
 
-def _paid(mdp: DenseMDP | SparseMDP, rewards: Array) -> Array | None:
-    by_outcome = mdp.reward_per == "transition"
+def _paid(mdp: DenseMDP | SparseMDP, rewards: Array | None) -> Array | None:
+    by_outcome = mdp.reward_per == "transition" and rewards is not None
     return mdp.signed(arguments.typed(rewards, mdp.dtype)) if by_outcome else None
 
 
@@ -144,6 +144,7 @@ def _ball(mdp: DenseMDP | SparseMDP, l1: ArrayLike) -> Ambiguity:
     return Ambiguity(
         None if isinstance(storage, Dense) else successors,
         _paid(mdp, rewards),
+        _paid(mdp, mdp.ending_rewards),
         arguments.typed(centre, mdp.dtype),
         _parts(radius, mdp.dtype),
     )
@@ -172,7 +173,11 @@ def _intervals(mdp: DenseMDP | SparseMDP, lower: Any, upper: Any) -> Ambiguity:
             )
             paid = None if paid is None else take_columns(on_host(paid), successors)
     return Ambiguity(
-        successors, paid, lower=_parts(lower, mdp.dtype), upper=_parts(upper, mdp.dtype)
+        successors,
+        paid,
+        _paid(mdp, mdp.ending_rewards),
+        lower=_parts(lower, mdp.dtype),
+        upper=_parts(upper, mdp.dtype),
     )
 
 
@@ -234,7 +239,7 @@ def _worst_case(mdp: DenseMDP | SparseMDP, sets: Ambiguity, solution: Solution) 
             successors, rows = xp.where(ended, 0, successors), xp.where(ended, 0, rows)
         elif mdp.episodic:
             successors, rows = successors[..., :-1], rows[..., :-1]
-        kept = ("terminal", "feasible", "episodic", "reward_per", "minimize")
+        kept = ("terminal", "feasible", "episodic", "reward_per", "ending_rewards", "minimize")
         options = {name: getattr(mdp, name) for name in kept}
         model = SparseMDP(successors, rows, rewards, mdp.exact_discount(), **options)
     return (model.to_dense() if isinstance(mdp, DenseMDP) else model).with_labels(mdp.labels)

@@ -137,7 +137,18 @@ def _rewards(
     mass = np.where(leaks, 1, _row_sums(table, table.data))
     gains, losses = (_row_sums(table, np.maximum(x, 0)) for x in (terms, -terms))
     underflows = ((abs(terms) < TINY) & (table.data > 0) & (rewards[: table.nnz] != 0)).any()
+    if mdp._ending_rewards is not None:
+        paid = np.where(leaks, np.asarray(mdp._ending_rewards, np.float64).reshape(-1), 0)
+        paid *= _remainders(table)
+        gains, losses = gains + np.maximum(paid, 0), losses + np.maximum(-paid, 0)
     return (gains - losses) / mass, 2 * np.minimum(gains, losses) + TINY * underflows
+
+
+def _remainders(moves: csr_array) -> np.ndarray:
+    """What each row lacks."""
+    # Multiples of 2⁻⁵² add up exactly, so a small remainder keeps its digits.
+    coarse = (moves.data + 1) - 1
+    return (1 - _row_sums(moves, coarse)) - _row_sums(moves, moves.data - coarse)
 
 
 def _with_endings(moves: csr_array, leaks: np.ndarray, mdp: TableMDP) -> csr_array:
@@ -145,9 +156,7 @@ def _with_endings(moves: csr_array, leaks: np.ndarray, mdp: TableMDP) -> csr_arr
     discount, complement = float(mdp._discount), float(mdp._complement)
     if not (complement or leaks.any()):
         return moves
-    # Multiples of 2⁻⁵² add up exactly, so a small remainder keeps its digits.
-    coarse = (moves.data + 1) - 1
-    remainder = (1 - _row_sums(moves, coarse)) - _row_sums(moves, moves.data - coarse)
+    remainder = _remainders(moves)
     remainder = np.where(leaks, np.maximum(remainder, 0), 0)
     odds = complement / (1 - complement) if discount > 0.5 else (1 - discount) / max(discount, TINY)
     weights = remainder + odds * (_row_sums(moves, moves.data) + remainder)
