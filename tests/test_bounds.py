@@ -49,7 +49,7 @@ def assert_sound(solution, exact, optimum):
     assert (loss.max(-1) <= 2 * bound + slack).all()
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [pytest.param(np.float32, marks=pytest.mark.slow), np.float64])
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_bound_holds_at_every_stage(solver, dtype):
     mdp, exact, optimum = varied_batch(dtype)

@@ -38,6 +38,7 @@ OTHERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "solver", OPTIMISERS + OTHERS, ids=lambda f: getattr(f, "func", f).__name__
 )

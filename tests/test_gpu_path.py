@@ -56,6 +56,7 @@ def test_a_model_larger_than_the_device_is_refused_with_its_size(monkeypatch):
         jaxdp.solve(mdp)
 
 
+@pytest.mark.slow
 def test_one_slow_member_does_not_hold_up_the_rest(monkeypatch, calls, tmp_path):
     monkeypatch.setattr(tuning, "LAUNCH_ENTRIES", 64)
     discount = np.where(np.arange(64) == 37, 0.999, 0.5)

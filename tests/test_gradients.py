@@ -165,6 +165,7 @@ def soft_reference(r, temperature):
     return values @ WEIGHTS + np.log(scipy.special.softmax(q, -1)[0, 1])
 
 
+@pytest.mark.slow
 def test_the_soft_backup_has_second_derivatives():
     point, moves = (R, 0.7), directions(R.shape, ())
 

@@ -64,6 +64,7 @@ def test_a_turnpike_makes_a_billion_stages_cheap():
     assert (solution.error_bound < [1e-10, 1e-3]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_long_float32_horizons_stay_accurate_and_differentiable():
     def total(reward):
@@ -156,6 +157,7 @@ def test_a_model_for_each_stage(dtype, sign, temperature, given):
     np.testing.assert_allclose(np.asarray(solution.policy)[live], policy[live], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_soft_stages_approach_the_infinite_horizon():
     forest = problems.forest()
     plan = jaxdp.backward_induction(forest, 400, temperature=0.5)

@@ -47,6 +47,7 @@ def test_many_coarse_entries_do_not_explain_a_large_gap():
         DenseMDP(np.full((900, 1, 900), 0.001), np.ones((900, 1)), 0.9)
 
 
+@pytest.mark.slow
 def test_a_rounded_policy_is_rescaled_and_its_terminal_rows_are_ignored():
     mdp = DenseMDP(np.eye(2)[[[1] * 3] * 2], [[1, 2, 3], [0, 0, 0]], 0.9, terminal=[False, True])
     for last in [0, 0, 0], [np.nan, -1, 7]:

@@ -203,6 +203,7 @@ def test_a_live_environment():
         learn_live(gymnasium.make("CartPole-v1"), 0.9, steps=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sign", [1, pytest.param(-1, marks=pytest.mark.slow)])
 def test_a_log_gives_a_guarantee_that_its_estimate_does_not(sign):
     # In state 0, action 0 pays more but may fall into state 1. Action 2 is never tried.

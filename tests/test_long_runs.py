@@ -98,6 +98,7 @@ def test_a_run_resumes_where_it_stopped(discount, tmp_path):
     assert_identical(jaxdp.value_iteration(mdp, checkpoint=path, time_limit=0), whole)
 
 
+@pytest.mark.slow
 def test_the_float64_retry_of_a_float32_solve_resumes_too(tmp_path):
     mdp, path = ring(0.9, dtype=np.float32), tmp_path / "run.npz"
     whole = jaxdp.value_iteration(mdp, tol=1e-6)
@@ -158,6 +159,7 @@ jaxdp.value_iteration(ring(BATCH), checkpoint=sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_result(python, tmp_path):
     path = tmp_path / "run.npz"
 

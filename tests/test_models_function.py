@@ -70,6 +70,7 @@ def stored(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.slow
 def test_process_and_its_chains(stored):
     actions = np.array([0, 2, 1, 2, 0, 1, 0], np.int32)
     weights = (np.eye(A)[actions] + np.eye(A)[0]) / 2

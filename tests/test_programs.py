@@ -183,6 +183,7 @@ def test_many_processes_share_one_folder(python, tmp_path):
     assert len(list(tmp_path.iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_a_stored_program_serves_a_gradient(restart):
     mdp = jaxdp.DenseMDP(np.ones((1, 2, 1)), np.zeros((1, 2)), 0.9)
     for _ in range(2):

@@ -113,6 +113,7 @@ def machine_values(alpha):
     return 10 * np.array([alpha + 0.4, 0.4]) / (alpha * (alpha + 0.5))
 
 
+@pytest.mark.slow
 def test_a_generator_in_every_form():
     dense = jaxdp.from_rates(MACHINE, EARNINGS, 0.05)
     sparse = jaxdp.from_rates(scipy.sparse.csr_array(MACHINE[:, 0]), EARNINGS, 0.05)

@@ -82,6 +82,7 @@ def test_a_given_policy_of_a_model_with_costs():
     np.testing.assert_allclose(np.exp(solution.log_policy), policy)
 
 
+@pytest.mark.slow
 def test_log_policy_of_rare_and_forbidden_actions():
     """One state: the choice is a logit of the rewards, whatever the discount."""
     counts = np.array([3.0, 2, 0], np.float32)

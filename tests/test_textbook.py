@@ -20,6 +20,7 @@ def test_corridor():
     np.testing.assert_array_equal(jaxdp.greedy_policy(mdp, solution.values)[1:], 0)
 
 
+@pytest.mark.slow
 def test_small_grid():
     mdp = problems.small_grid()
     synchronous = jaxdp.evaluate_policy(mdp, UNIFORM, theta=1e-4, history=3)

@@ -13,6 +13,9 @@ import jaxdp
 from jaxdp import Status, problems
 from tests import reference
 
+# The loop for γ = 1 takes long to compile, and these tests share its programs.
+pytestmark = pytest.mark.slow
+
 # Compilation dominates, so all small models share one batch, and each solver sees it whole.
 STATES, ACTIONS, RANDOM = 6, 3, 200
 END = STATES - 1
@@ -145,7 +148,6 @@ def assert_sound(solution, members=slice(RANDOM)):
     assert ((optimum - earned).max(-1) <= 2 * bound + slack).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", SOLVERS)
 def test_bound_holds_at_every_stage(name):
     optimum = batch()[3]
@@ -163,7 +165,6 @@ def test_bound_holds_at_every_stage(name):
     assert impossible.iterations.max() < 2000
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("start", [0.0, 10.0])
 @pytest.mark.parametrize("name", SOLVERS)
 def test_models_that_trip_other_solvers(name, start):
@@ -190,7 +191,6 @@ def test_optimal_initial_values_end_at_once(name):
     assert (again.iterations[first.converged] == 1).all()
 
 
-@pytest.mark.slow
 def test_policy_iteration_survives_any_first_policy():
     mdp, _, r, _ = batch()
     first = np.where(np.isfinite(r), np.random.default_rng(3).random(r.shape), -1).argmax(-1)

@@ -87,7 +87,7 @@ def test_a_new_storage_is_divided_over_its_states():
 
 def test_compressed_rows_are_divided_over_their_entries(monkeypatch, placed):
     monkeypatch.setattr(listing, "_SMALL_TABLE", 0)
-    monkeypatch.setattr(listing, "_best_width", lambda lengths: 2)
+    monkeypatch.setattr(listing, "_best_width", lambda lengths, rows: (2, -(-lengths.max() // 2)))
     assert_within_bound(jaxdp.solve(ragged(), devices=DEVICES), ODD_OPTIMUM)
     assert {shard.data.shape for shard in largest_shards(placed[0])} == {(14, 2)}
 
