@@ -1,6 +1,7 @@
 """The sweep-by-sweep tables of Sutton and Barto's chapter 4, all with γ = 1."""
 
 import numpy as np
+import pytest
 
 import jaxdp
 from jaxdp import problems
