@@ -209,16 +209,17 @@ def _put(array: np.ndarray, device: jax.Device | None = None) -> jax.Array:
 def moved[T](tree: T, device: jax.Device) -> T:
     """With every array committed to ``device``. A transfer takes longer than a small sweep."""
     leaves, structure = jax.tree.flatten(tree)
-    waiting = {}
+    away = {}
     for place, leaf in enumerate(leaves):
         if getattr(leaf, "committed", False) and leaf.sharding.device_set == {device}:
             continue
-        if leaf.shape or isinstance(leaf := on_host(leaf), jax.Array):
-            waiting[place] = leaf
+        if leaf.shape or on_device(leaf):
+            away[place] = leaf
         else:
-            leaves[place] = _scalar(leaf.dtype, leaf.tobytes(), device)
-    for place, leaf in jax.device_put(waiting, device, may_alias=True).items() if waiting else ():
-        leaves[place] = leaf
+            leaves[place] = _scalar(leaf.dtype, on_host(leaf).tobytes(), device)
+    if away:
+        for place, leaf in jax.device_put(away, device, may_alias=True).items():
+            leaves[place] = leaf
     return jax.tree.unflatten(structure, leaves)
 
 

@@ -88,6 +88,7 @@ def test_a_start_state_that_endings_lead_to_keeps_its_value():
     assert mdp.terminal is None
     assert mdp.to_dense().transitions[:, 0].tolist() == [[0, 1], [0, 0.5]]
     assert jaxdp.q_values(mdp, np.zeros(2))[:, 0].tolist() == [1, 2]
+    assert mdp.ending_rewards[:, 0].tolist() == [0, 4]
 
 
 def test_long_rows_in_a_batch_stay_with_their_members():

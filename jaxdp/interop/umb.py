@@ -98,7 +98,7 @@ def to_umb(
             _add(tar, f"{name}.bin", array.tobytes())
 
 
-def _sets(mdp: MDP, start: Start, masks: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+def _sets(mdp: MDP, start: Start | None, masks: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
     sets = {**(mdp.labels.masks if mdp.labels else {}), **checked_masks(masks, mdp.num_states)}
     if start is not None or "init" not in sets:
         first = np.asarray(0 if start is None else read_start(mdp, start))

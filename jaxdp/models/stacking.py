@@ -213,8 +213,7 @@ def _joined(models: Sequence[Any], storage: Any, sizes: tuple[int, ...]) -> Any:
         leaves = [model.__dict__[name] for model in models]
         if not needed.get(name) and all(leaf is None for leaf in leaves):
             continue
-        absent, padding = _OPTIONAL.get(name, (None, 0))
-        absent = np.zeros((), first.dtype) if name == "_ending_rewards" else absent
+        absent, padding = _OPTIONAL.get(name, (np.zeros((), first.dtype), 0))
         leaves = [
             np.full(first._transitions.pairs.shape if names == "L" else own[: len(names)], absent)
             if leaf is None

@@ -258,13 +258,15 @@ class TableMDP(MDP):
             raise ValueError(f"{error}{hint}") from None
 
     def _set_ending_rewards(self, paid: ArrayLike | Held | None) -> None:
-        if paid is not None and not isinstance(paid, Held):
+        if paid is None:
+            return self._set(_ending_rewards=None)
+        if not isinstance(paid, Held):
             paid = as_array("ending_rewards", paid)
             if not is_traced(paid) and not np.isfinite(paid).all():
                 raise ValueError("ending_rewards must be finite; forbid an action with feasible=")
-        if paid is not None and (self.reward_per != "transition" or not self.episodic):
+        if self.reward_per != "transition" or not self.episodic:
             raise ValueError("ending_rewards needs episodic=True and reward_per='transition'")
-        if paid is not None and self.shocks is not None:
+        if self.shocks is not None:
             raise ValueError("a model with then= takes no ending_rewards; pay by action instead")
         self._set(_ending_rewards=self._field("ending_rewards", paid, "SA", self._rewards.dtype))
 

@@ -307,7 +307,7 @@ def _check_room(batch: Batch, device: jax.Device, free: int) -> None:
         )
 
 
-def schedule_for(batch: Batch, device: jax.Device, numbers: np.ndarray) -> Schedule:
+def schedule_for(batch: Batch, device: jax.Device | None, numbers: np.ndarray) -> Schedule:
     """``device`` is None for a batch that lies on the default CPU device and can stay there."""
     chosen = device or default_device()
     if (free := free_memory(chosen)) is not None:
